@@ -1,0 +1,33 @@
+EXTENSION = replicate
+MODULE_big = replicate
+PGFILEDESC = "replicate - transactional replication"
+
+top := $(dir $(firstword $(MAKEFILE_LIST)))
+version := $(shell sed -n "s/^default_version = '\(.*\)'/\1/p" $(top)replicate.control)
+
+OBJS = $(patsubst $(top)%.c,%.o,$(wildcard $(top)src/*.c $(top)src/*/*.c))
+DATA_built = replicate--$(version).sql
+
+# The extension script, in the order in which it is joined.
+SCRIPT_PARTS = $(addprefix $(top)src/sql/, \
+	tables.sql queue.sql internal.sql \
+	$(sort $(patsubst $(top)src/sql/%,%,$(wildcard $(top)src/sql/script/*.sql))) \
+	setup.sql articles.sql publications.sql subscriptions.sql capture.sql views.sql \
+	privileges.sql)
+
+PG_CPPFLAGS = -I$(top)src -I$(libpq_srcdir)
+SHLIB_LINK_INTERNAL = $(libpq)
+SHLIB_LINK = -llz4
+
+PG_CONFIG ?= pg_config
+PGXS := $(shell $(PG_CONFIG) --pgxs)
+include $(PGXS)
+
+$(OBJS): $(wildcard $(top)src/*.h $(top)src/*/*.h) | object-folders
+
+.PHONY: object-folders
+object-folders:
+	@mkdir -p $(sort $(dir $(OBJS)))
+
+$(DATA_built): $(SCRIPT_PARTS)
+	cat $^ > $@
