@@ -4,6 +4,7 @@ PGFILEDESC = "replicate - transactional replication"
 
 top := $(dir $(firstword $(MAKEFILE_LIST)))
 version := $(shell sed -n "s/^default_version = '\(.*\)'/\1/p" $(top)replicate.control)
+VPATH = $(top)
 
 OBJS = $(patsubst $(top)%.c,%.o,$(wildcard $(top)src/*.c $(top)src/*/*.c))
 DATA_built = replicate--$(version).sql
@@ -20,8 +21,17 @@ SHLIB_LINK_INTERNAL = $(libpq)
 SHLIB_LINK = -llz4
 
 PG_CONFIG ?= pg_config
+
+# These install what they need, so they must get by without PGXS.
+tasks = test demo bench lint format
+
+ifneq ($(filter-out $(tasks),$(or $(MAKECMDGOALS),all)),)
 PGXS := $(shell $(PG_CONFIG) --pgxs)
+ifeq ($(wildcard $(PGXS)),)
+$(error PGXS not found: install PostgreSQL's server development files, or set PG_CONFIG)
+endif
 include $(PGXS)
+endif
 
 $(OBJS): $(wildcard $(top)src/*.h $(top)src/*/*.h) | object-folders
 
@@ -31,3 +41,8 @@ object-folders:
 
 $(DATA_built): $(SCRIPT_PARTS)
 	cat $^ > $@
+
+# Each script describes the variables that it takes.
+.PHONY: $(tasks)
+$(tasks):
+	@PG_CONFIG='$(PG_CONFIG)' bash $(top)test/scripts/$@.sh

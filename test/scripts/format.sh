@@ -1,0 +1,12 @@
+#!/bin/bash
+# make format: lays out the C and Perl code.
+
+source "$(dirname "$0")/packages.sh"
+
+want clang-format command -v clang-format
+want perltidy command -v perltidy
+install_missing
+
+cd "$checkout" || exit
+clang-format -i src/*.[ch] src/*/*.[ch]
+perltidy -b -bext=/ test/lib/*/*.pm test/t/*.pl

@@ -1,0 +1,72 @@
+# shellcheck shell=bash
+# Finds PostgreSQL and the tools, and installs from Debian whatever is missing.
+
+set -euo pipefail
+
+# shellcheck disable=SC2034 # for the scripts that source this one
+checkout=$(cd "$(dirname "${BASH_SOURCE[0]}")/../.." && pwd)
+PG_CONFIG=${PG_CONFIG:-pg_config}
+missing=()
+
+die()
+{
+	printf '%s\n' "$@" >&2
+	exit 1
+}
+
+as_root()
+{
+	if ((EUID == 0)); then "$@"; else sudo "$@"; fi
+}
+
+# want PACKAGE COMMAND...: note the package as missing unless the command succeeds.
+want()
+{
+	"${@:2}" &>/dev/null || missing+=("$1")
+}
+
+has_header()
+{
+	gcc -E -include "$1" - </dev/null
+}
+
+# has_pg_file OPTION [PATH]: is there such a file under what pg_config names?
+has_pg_file()
+{
+	local base
+	base=$("$PG_CONFIG" "$1") && [[ -e $base${2:+/$2} ]]
+}
+
+# The major version of PG_CONFIG, or else the one that Debian ships.
+debian_major()
+{
+	"$PG_CONFIG" --version 2>/dev/null | grep -oP '^PostgreSQL \K\d+(?=.*(Debian|Ubuntu))' ||
+		apt-cache depends postgresql | grep -m1 -oP 'Depends: postgresql-\K\d+'
+}
+
+want_postgres()
+{
+	[[ $PG_CONFIG == pg_config ]] || command -v "$PG_CONFIG" >/dev/null ||
+		die "PG_CONFIG names \"$PG_CONFIG\", which is not a program."
+	want gcc command -v gcc
+	want libc6-dev has_header stdio.h
+	want liblz4-dev has_header lz4.h
+	want postgresql-MAJOR has_pg_file --bindir initdb
+	want postgresql-server-dev-MAJOR has_pg_file --includedir-server postgres.h
+	((EUID != 0)) || want postgresql-common id postgres
+}
+
+install_missing()
+{
+	((${#missing[@]})) || return 0
+	if ! command -v apt-get >/dev/null || { ((EUID != 0)) && ! command -v sudo >/dev/null; }; then
+		die "Install these Debian packages, or their equivalents: ${missing[*]//-MAJOR/-<version>}"
+	fi
+	as_root apt-get update -qq
+	[[ ${missing[*]} != *MAJOR* ]] || missing=("${missing[@]//MAJOR/$(debian_major)}")
+	echo "Installing ${missing[*]}"
+	as_root env DEBIAN_FRONTEND=noninteractive \
+		apt-get install -qq -y --no-install-recommends "${missing[@]}" >/dev/null
+	missing=()
+	hash -r
+}

@@ -1,0 +1,95 @@
+# shellcheck shell=bash
+# Builds the extension and installs it into a private copy of PostgreSQL.
+#
+#   PG_CONFIG  the installation to copy, which is only read
+#   WORK_DIR   where everything goes; runs that share it take turns
+#
+#   WORK_DIR/source  a copy of the checkout, which the servers' user may be unable to read
+#   WORK_DIR/pg-*    objects and installation, one per PostgreSQL, kept for the next run
+#   WORK_DIR/run     the servers' data and logs, kept until the next run
+
+source "$(dirname "${BASH_SOURCE[0]}")/packages.sh"
+
+checksum()
+{
+	cksum <<<"$*" | cut -d' ' -f1
+}
+
+# Servers refuse to run as root. They must not inherit the lock, which they might outlive.
+as_server_user()
+{
+	local switch=()
+	((EUID != 0)) || switch=(setpriv --reuid=postgres --regid=postgres --init-groups)
+	"${switch[@]}" env HOME="$run" TMPDIR=/tmp "$@" {lock}>&-
+}
+
+claim_work_dir()
+{
+	work=$(realpath -m "${WORK_DIR:-/tmp/replicate-$EUID-$(checksum "$checkout")}")
+	run=$work/run
+	mkdir -p "$work"
+	[[ -O $work ]] || die "$work belongs to another user: set WORK_DIR to a folder of your own."
+	exec {lock}>"$work/lock"
+	flock -n "$lock" || { echo "Waiting for another run in $work" && flock "$lock"; }
+
+	rm -rf "$run" "$work/source"
+	mkdir "$run" "$work/source"
+	((EUID != 0)) || chown postgres: "$run"
+	as_server_user test -w "$run" ||
+		die "The user postgres cannot reach $work: set WORK_DIR to a folder that it can."
+
+	# Objects of a build in the checkout would be taken for ours.
+	tar -C "$checkout" -c --exclude='*.o' --exclude='*.bc' \
+		Makefile replicate.control src sql expected test |
+		tar -C "$work/source" -x --no-same-owner
+	chmod -R a+rX "$work/source"
+}
+
+# copy_postgres ROOT: copy the installation, with its paths, to below ROOT.
+copy_postgres()
+{
+	local root=$1 prefix folder
+	prefix=$(dirname "$("$PG_CONFIG" --bindir)")
+	rm -rf "$root"
+	if [[ -d $prefix/conda-meta ]]; then
+		# conda writes the prefix into the programs, so a plain copy would use the original's files.
+		micromamba create -q -y --always-copy -p "$root$prefix" --clone "$prefix"
+	else
+		"$PG_CONFIG" --bindir --pkglibdir --sharedir | while read -r folder; do
+			mkdir -p "$root$folder"
+			cp -RL "$folder/." "$root$folder"
+		done
+	fi
+	[[ $("$root$prefix/bin/pg_config" --pkglibdir) == "$root"/* ]] ||
+		die "The PostgreSQL in $prefix does not work from a copy: set PG_CONFIG to another."
+	touch "$root/complete"
+}
+
+# Leaves the private installation first on PATH, and $run as the current folder.
+enter_sandbox()
+{
+	local home name
+
+	want_postgres
+	install_missing
+	PG_CONFIG=$(realpath -s "$(command -v "$PG_CONFIG")")
+	umask 022
+	claim_work_dir
+
+	home=$work/pg-$(checksum "$checkout" "$("$PG_CONFIG" --version --bindir --configure)")
+	[[ -e $home/root/complete ]] || copy_postgres "$home/root"
+	echo "Building for $("$PG_CONFIG" --version) in $work"
+	mkdir -p "$home/build"
+	make -s -j"$(nproc)" -C "$home/build" -f "$work/source/Makefile" install \
+		PG_CONFIG="$PG_CONFIG" DESTDIR="$home/root" with_llvm=no
+	chmod -R a+rX "$home/root"
+	PATH=$home/root$("$PG_CONFIG" --bindir):$PATH
+
+	# Nothing may lead a client to the user's own cluster, or depend on the user's locale.
+	for name in $(compgen -e); do
+		[[ $name != PG[A-Z]* ]] || unset "$name"
+	done
+	unset LANGUAGE "${!LC_@}"
+	export LANG=C.UTF-8
+	cd "$run" || exit
+}

@@ -1,0 +1,64 @@
+#!/bin/bash
+# make test: runs the pg_regress and TAP tests. Besides the variables of sandbox.sh:
+#
+#   TESTS           files of sql/ and test/t/; by default, all of them
+#   JOBS            TAP tests to run at once; by default, 2
+#   REPLICATE_SEED  the seed of the randomized tests; each logs the one it used
+
+source "$(dirname "$0")/sandbox.sh"
+
+# Some builds lack PostgreSQL's Perl modules; Debian's drive every supported version.
+tap_modules()
+{
+	local folder
+	for folder in "$(dirname "$("$PG_CONFIG" --pgxs)")"/../test/perl \
+		/usr/lib/postgresql/*/lib/pgxs/src/test/perl; do
+		[[ -e $folder/PostgreSQL/Test/Cluster.pm ]] && echo "$folder" && return
+	done
+	return 1
+}
+
+run_regress()
+{
+	as_server_user "$PG_REGRESS" --bindir= --inputdir="$work/source" --outputdir="$run/regress" \
+		--temp-instance="$run/regress/instance" --temp-config="$work/source/test/publisher.conf" \
+		--encoding=UTF8 --no-locale --load-extension=replicate "$@" && return
+	head -n 200 "$run/regress/regression.diffs" || true
+	echo "Output and logs of pg_regress: $run/regress" >&2
+	return 1
+}
+
+# The modules of PostgreSQL 15 take TESTDIR; later ones, the other two.
+run_tap()
+{
+	(cd "$work/source" && as_server_user TESTDIR="$run" TESTDATADIR="$run/tmp_check" \
+		TESTLOGDIR="$run/tmp_check/log" \
+		prove -I "$(tap_modules)" -I test/lib --timer --jobs "${JOBS:-2}" "$@") && return
+	echo "Logs of the TAP tests (regress_log_*) and their servers: $run/tmp_check/log" >&2
+	return 1
+}
+
+cd "$checkout" || exit
+regress=()
+tap=()
+for file in ${TESTS:-sql/*.sql test/t/*.pl}; do
+	[[ -f $file ]] || die "There is no test \"$file\"."
+	case $file in
+		*.sql) regress+=("$(basename "$file" .sql)") ;;
+		*.pl) tap+=("test/t/${file##*/}") ;;
+		*) die "\"$file\" is not a test: name files of sql/ or test/t/." ;;
+	esac
+done
+((${#regress[@]} + ${#tap[@]})) || die "TESTS names no test."
+
+want perl command -v prove
+want libipc-run-perl perl -MIPC::Run -e1
+want postgresql-server-dev-MAJOR tap_modules
+enter_sandbox
+PG_REGRESS=$(dirname "$("$PG_CONFIG" --pgxs)")/../test/regress/pg_regress
+export PG_REGRESS
+
+status=0
+((${#regress[@]} == 0)) || run_regress "${regress[@]}" || status=1
+((${#tap[@]} == 0)) || run_tap "${tap[@]}" || status=1
+exit $status
