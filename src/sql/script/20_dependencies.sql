@@ -109,7 +109,7 @@ DECLARE
     wanted boolean;
 BEGIN
     FOR part IN
-        SELECT DISTINCT d.classid, d.objid, d.deptype
+        SELECT DISTINCT d.classid, d.objid
         FROM pg_depend d
         WHERE d.refclassid = class AND d.refobjid = id AND d.deptype IN ('a', 'i')
     LOOP
@@ -122,14 +122,14 @@ BEGIN
             WHEN 'pg_trigger'::regclass THEN
                 wanted := (SELECT tgrelid = id AND NOT tgisinternal
                            FROM pg_trigger WHERE oid = part.objid);
-            WHEN 'pg_rewrite'::regclass THEN
-                wanted := replicate.script_creator(part.classid, part.objid)
-                    <> replicate.script_key(class, id);
+            WHEN 'pg_attrdef'::regclass, 'pg_rewrite'::regclass, 'pg_policy'::regclass,
+                 'pg_statistic_ext'::regclass THEN
+                wanted := true;
             ELSE
-                wanted := part.deptype = 'a' AND part.classid::regclass IN
-                    ('pg_attrdef'::regclass, 'pg_policy'::regclass, 'pg_statistic_ext'::regclass);
+                CONTINUE;
         END CASE;
-        IF wanted THEN
+        IF wanted AND replicate.script_creator(part.classid, part.objid)
+                      = replicate.script_key(part.classid, part.objid) THEN
             parts := parts || replicate.script_key(part.classid, part.objid);
         END IF;
     END LOOP;

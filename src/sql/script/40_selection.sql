@@ -2,7 +2,10 @@
  * Scripting the subscriber's schema: choosing the objects.
  */
 
--- The keys of the given tables and of the partitioned ones that they make up.
+/*
+ * The keys of the given tables, and of those partitioned tables, above them or
+ * in the schemas, that have no other leaves.
+ */
 CREATE FUNCTION replicate.script_whole_tables(tables oid[], schemas oid[]) RETURNS bigint[]
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
@@ -33,11 +36,14 @@ BEGIN
 END
 $$;
 
--- The foreign keys between the given tables.  Partitions inherit their parents'.
-CREATE FUNCTION replicate.script_foreign_keys(whole jsonb, server_version int) RETURNS bigint[]
+-- A set of tables with the foreign keys among them.  Partitions inherit their parents'.
+CREATE FUNCTION replicate.script_with_foreign_keys(whole jsonb, server_version int) RETURNS bigint[]
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
     RETURN ARRAY(
+        SELECT replicate.script_creator('pg_class', replicate.script_oid(t::bigint))
+        FROM jsonb_object_keys(whole) t
+        UNION ALL
         SELECT replicate.script_key('pg_constraint', k.oid)
         FROM pg_constraint k
         WHERE k.contype = 'f' AND k.conparentid = 0
@@ -165,12 +171,11 @@ CREATE FUNCTION replicate.script_select(tables oid[], schemas oid[], server_vers
 RETURNS replicate.script_object[]
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
-    whole_tables bigint[] := replicate.script_whole_tables(tables, schemas);
-    whole jsonb := replicate.script_set(whole_tables);
-    roots bigint[] := replicate.script_foreign_keys(whole, server_version)
-        || ARRAY(SELECT replicate.script_creator('pg_class', replicate.script_oid(t))
-                 FROM unnest(whole_tables) t);
-    optional bigint[] := replicate.script_schema_contents(schemas);
+    published jsonb := replicate.script_set(replicate.script_whole_tables(tables, '{}'));
+    whole jsonb := replicate.script_set(replicate.script_whole_tables(tables, schemas));
+    roots bigint[] := replicate.script_with_foreign_keys(published, server_version);
+    optional bigint[] := replicate.script_with_foreign_keys(whole, server_version)
+        || replicate.script_schema_contents(schemas);
     casts bigint[] := ARRAY(
         SELECT replicate.script_key('pg_cast', c.oid) FROM pg_cast c
         WHERE CASE WHEN NOT replicate.script_is_builtin('pg_cast', c.oid) THEN
@@ -185,7 +190,7 @@ BEGIN
 
     unfit := replicate.script_affected(objects, ARRAY(
         SELECT o.key FROM unnest(objects) o
-        WHERE o.refusal IS NOT NULL OR o.kind = 'table' AND NOT whole ? o.key::text), whole);
+        WHERE o.refusal IS NOT NULL OR o.kind = 'table' AND NOT whole ? o.key::text), published);
     roots := roots || ARRAY(SELECT k FROM unnest(optional) k WHERE NOT unfit ? k::text);
     chosen := replicate.script_set(replicate.script_reach(roots, links));
 

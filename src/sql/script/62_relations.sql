@@ -110,7 +110,8 @@ RETURN ARRAY(
              CASE WHEN p.other_compression THEN 'SET COMPRESSION DEFAULT' END]) action
     WHERE a.attrelid = relation AND a.attnum > 0 AND NOT a.attisdropped AND action IS NOT NULL);
 
-CREATE FUNCTION replicate.script_column_settings(relation oid, server_version int) RETURNS text[]
+-- Some releases keep private entries, like pg_attver, among a column's options.
+CREATE FUNCTION replicate.script_column_settings(relation oid) RETURNS text[]
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
     RETURN ARRAY(
@@ -122,7 +123,8 @@ BEGIN
                      THEN 'STORAGE ' || replicate.script_storage_name(a.attstorage) END,
                  CASE a.attcompression WHEN 'p' THEN 'COMPRESSION pglz'
                                        WHEN 'l' THEN 'COMPRESSION lz4' END,
-                 '(' || replicate.script_options(a.attoptions, server_version) || ')']) setting
+                 '(' || (SELECT string_agg(option, ', ') FROM unnest(a.attoptions) option
+                         WHERE starts_with(option, 'n_distinct')) || ')']) setting
         WHERE a.attrelid = relation AND a.attnum > 0 AND NOT a.attisdropped AND setting IS NOT NULL);
 END
 $$;
@@ -168,7 +170,7 @@ BEGIN
         statements := statements || replicate.script_inherited_columns(id, parents, server_version);
     END IF;
     RETURN statements
-        || replicate.script_column_settings(id, server_version)
+        || replicate.script_column_settings(id)
         || replicate.script_column_comments(id);
 END
 $$;

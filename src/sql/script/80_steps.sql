@@ -43,7 +43,7 @@ BEGIN
                 replicate.script_view(replicate.script_oid(o.parent), server_version) END];
         WHEN 'materialized view' THEN
             RETURN replicate.script_view(o.id, server_version)
-                || replicate.script_column_settings(o.id, server_version)
+                || replicate.script_column_settings(o.id)
                 || replicate.script_column_comments(o.id);
         WHEN 'type' THEN RETURN replicate.script_type(o.id);
         WHEN 'trigger' THEN RETURN replicate.script_trigger(o.id);
