@@ -99,7 +99,26 @@ BEGIN
 END
 $$;
 
-CREATE FUNCTION replicate.script_describe_relation(INOUT o replicate.script_object)
+-- What this server allows in a table's children but a newer subscriber does not.
+CREATE FUNCTION replicate.script_child_refusal(id oid, server_version int) RETURNS text
+LANGUAGE sql STABLE
+RETURN (
+    SELECT CASE
+        WHEN server_version >= 180000 AND p.attnotnull AND NOT a.attnotnull THEN
+            format('In PostgreSQL 18, column "%s" must be NOT NULL like its parent''s.', a.attname)
+        WHEN server_version >= 170000 AND c.relispartition AND a.attidentity <> ''
+             AND current_setting('server_version_num')::int < 170000 THEN
+            'Since PostgreSQL 17, a partition cannot have an identity column of its own.'
+        END AS refusal
+    FROM pg_catalog.pg_inherits i
+    JOIN pg_catalog.pg_class c ON c.oid = i.inhrelid
+    JOIN pg_catalog.pg_attribute a ON a.attrelid = i.inhrelid
+    JOIN pg_catalog.pg_attribute p ON p.attrelid = i.inhparent AND p.attname = a.attname
+    WHERE i.inhrelid = id
+    ORDER BY refusal LIMIT 1);
+
+CREATE FUNCTION replicate.script_describe_relation(INOUT o replicate.script_object,
+                                                   server_version int)
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
     rel record;
@@ -121,6 +140,9 @@ BEGIN
         END IF;
     ELSIF rel.relpersistence <> 'p' THEN
         o.refusal := 'Temporary and unlogged tables are not replicated.';
+    ELSIF server_version / 10000 > current_setting('server_version_num')::int / 10000
+          AND EXISTS (SELECT FROM pg_inherits WHERE inhrelid = o.id) THEN
+        o.refusal := replicate.script_child_refusal(o.id, server_version);
     END IF;
 END
 $$;
@@ -194,7 +216,7 @@ DECLARE
 BEGIN
     CASE replicate.script_class(o.key)
         WHEN 'pg_class'::regclass THEN
-            o := replicate.script_describe_relation(o);
+            o := replicate.script_describe_relation(o, server_version);
         WHEN 'pg_constraint'::regclass THEN
             o := replicate.script_describe_constraint(o, server_version);
         WHEN 'pg_attrdef'::regclass THEN

@@ -143,7 +143,7 @@ BEGIN
         RAISE feature_not_supported USING
             MESSAGE = format('cannot create %s on the subscriber', refused.label),
             DETAIL = concat_ws(' ', refused.refusal, needed_by),
-            HINT = 'Remove the dependency, or leave the table that has it out of the publication.';
+            HINT = 'Change the definition, or leave the tables concerned out of the publication.';
     END IF;
 END
 $$;
