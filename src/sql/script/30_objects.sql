@@ -92,7 +92,8 @@ BEGIN
                                              replicate.script_key('pg_class', e.relid)), ' OR ')
                        FROM (VALUES (k.conrelid), (k.confrelid)
                              UNION SELECT relid::oid FROM pg_partition_tree(k.conrelid)
-                             UNION SELECT relid::oid FROM pg_partition_tree(k.confrelid)) e (relid)),
+                             UNION SELECT relid::oid FROM pg_partition_tree(k.confrelid)
+                            ) e (relid)),
                       k.conname, c.relname, c.relnamespace::regnamespace)
         FROM pg_constraint k JOIN pg_class c ON c.oid = k.conrelid
         WHERE k.oid = id);
@@ -173,7 +174,7 @@ BEGIN
             WHEN to_jsonb(con) @> '{"conperiod": true}' THEN
                 'Temporal keys need PostgreSQL 18 on the subscriber.'
             WHEN partitioned AND con.contype = 'f' AND NOT con.convalidated THEN
-                'A partitioned table''s NOT VALID foreign key needs PostgreSQL 18 on the subscriber.'
+                'A partitioned table''s NOT VALID key needs PostgreSQL 18 on the subscriber.'
             WHEN partitioned AND con.contype = 'x' AND server_version < 170000 THEN
                 'A partitioned table''s exclusion constraint needs PostgreSQL 17 on the subscriber.'
         END;

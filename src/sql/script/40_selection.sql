@@ -24,7 +24,8 @@ BEGIN
                  replicate.script_key('pg_class', i.inhparent),
                  (SELECT relkind <> 'p' FROM pg_class WHERE oid = i.inhrelid)
           FROM pg_inherits i
-          WHERE (SELECT relkind = 'p' FROM pg_class WHERE oid = i.inhparent)) p (key, parent, is_leaf);
+          WHERE (SELECT relkind = 'p' FROM pg_class WHERE oid = i.inhparent)
+         ) p (key, parent, is_leaf);
     IF parents IS NULL THEN
         RETURN published;
     END IF;
@@ -179,7 +180,8 @@ DECLARE
     casts bigint[] := ARRAY(
         SELECT replicate.script_key('pg_cast', c.oid) FROM pg_cast c
         WHERE CASE WHEN NOT replicate.script_is_builtin('pg_cast', c.oid) THEN
-            replicate.script_creator('pg_cast', c.oid) = replicate.script_key('pg_cast', c.oid) END);
+            replicate.script_creator('pg_cast', c.oid) = replicate.script_key('pg_cast', c.oid)
+        END);
     objects replicate.script_object[] :=
         replicate.script_explore(roots || optional || casts, server_version);
     links jsonb := replicate.script_links(objects);

@@ -51,7 +51,8 @@ CREATE FUNCTION replicate.script_keyword(kind text) RETURNS text
 LANGUAGE sql IMMUTABLE
 RETURN CASE
     WHEN kind IN ('function', 'procedure', 'aggregate') THEN 'ROUTINE'
-    WHEN kind IN ('check', 'domain check', 'unvalidated check', 'key', 'foreign key') THEN 'CONSTRAINT'
+    WHEN kind IN ('check', 'domain check', 'unvalidated check', 'key', 'foreign key')
+        THEN 'CONSTRAINT'
     WHEN kind = 'identity sequence' THEN 'SEQUENCE'
     WHEN kind = 'statistics object' THEN 'STATISTICS'
     ELSE upper(kind COLLATE "C")

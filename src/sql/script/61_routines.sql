@@ -57,6 +57,7 @@ LANGUAGE sql STABLE
 RETURN (
     SELECT concat_ws(' ', 'CREATE CAST', identity,
                CASE castmethod WHEN 'b' THEN 'WITHOUT FUNCTION' WHEN 'i' THEN 'WITH INOUT'
-                   ELSE 'WITH FUNCTION ' || replicate.script_name('pg_catalog.pg_proc', castfunc) END,
+                   ELSE 'WITH FUNCTION ' || replicate.script_name('pg_catalog.pg_proc', castfunc)
+               END,
                CASE castcontext WHEN 'a' THEN 'AS ASSIGNMENT' WHEN 'i' THEN 'AS IMPLICIT' END)
     FROM pg_catalog.pg_cast WHERE oid = id);

@@ -94,7 +94,8 @@ LANGUAGE sql STABLE
 RETURN ARRAY(
     SELECT format('ALTER TABLE ONLY %s ALTER %I %s', relation::regclass, a.attname, action)
     FROM pg_catalog.pg_attribute a,
-         LATERAL (SELECT bool_or(p.atthasdef), coalesce(bool_or(replicate.script_is_not_null(p)), false),
+         LATERAL (SELECT bool_or(p.atthasdef),
+                         coalesce(bool_or(replicate.script_is_not_null(p)), false),
                          bool_or(p.attstorage <> a.attstorage),
                          bool_or(p.attcompression <> a.attcompression)
                   FROM pg_catalog.pg_attribute p
@@ -125,7 +126,8 @@ BEGIN
                                        WHEN 'l' THEN 'COMPRESSION lz4' END,
                  '(' || (SELECT string_agg(option, ', ') FROM unnest(a.attoptions) option
                          WHERE starts_with(option, 'n_distinct')) || ')']) setting
-        WHERE a.attrelid = relation AND a.attnum > 0 AND NOT a.attisdropped AND setting IS NOT NULL);
+        WHERE a.attrelid = relation AND a.attnum > 0 AND NOT a.attisdropped
+          AND setting IS NOT NULL);
 END
 $$;
 

@@ -21,7 +21,8 @@ BEGIN
         SELECT format('ALTER TABLE ONLY %s %s %I', i.indrelid::regclass, action, c.relname)
         FROM pg_index i, pg_class c,
              unnest(ARRAY[CASE WHEN i.indisclustered THEN 'CLUSTER ON' END,
-                          CASE WHEN i.indisreplident THEN 'REPLICA IDENTITY USING INDEX' END]) action
+                          CASE WHEN i.indisreplident THEN 'REPLICA IDENTITY USING INDEX' END
+                    ]) action
         WHERE i.indexrelid = id AND c.oid = id AND action IS NOT NULL
         UNION ALL
         SELECT format('ALTER INDEX %s ALTER %s SET STATISTICS %s', id::regclass, attnum,

@@ -42,7 +42,8 @@ RETURN replicate.script_block(format($block$
                     MESSAGE = format('role "%%s" does not exist on the subscriber', %3$L),
                     DETAIL = format('It owns published objects, and role "%%s" may not create it.',
                                     current_user),
-                    HINT = format('On the subscriber, run: CREATE ROLE %%1$s; GRANT %%1$s TO %%2$I;',
+                    HINT = format('On the subscriber, run: '
+                                  'CREATE ROLE %%1$s; GRANT %%1$s TO %%2$I;',
                                   %1$L, current_user);
         END;
     END IF;
@@ -50,7 +51,7 @@ RETURN replicate.script_block(format($block$
         RAISE insufficient_privilege USING
             MESSAGE = format('role "%%s" cannot act as role "%%s" on the subscriber',
                              current_user, %3$L),
-            DETAIL = 'It must be a member of the owners of published objects, and inherit from them.',
+            DETAIL = 'It must be an inheriting member of the owners of published objects.',
             HINT = format('On the subscriber, run: GRANT %%s TO %%I;', %1$L, current_user);
     END IF;
 $block$, owner::regrole, replicate.script_can_act_as(owner, server_version),
@@ -75,8 +76,8 @@ BEGIN
     IF o.kind <> 'schema' THEN
         body := format(
             'IF current_setting(''is_superuser'')::boolean '
-            'OR has_schema_privilege(to_regrole(%2$L), to_regnamespace(%3$L), ''CREATE'') THEN %1$s '
-            'ELSE CREATE SCHEMA replicate_handover AUTHORIZATION %2$s; '
+            'OR has_schema_privilege(to_regrole(%2$L), to_regnamespace(%3$L), ''CREATE'') '
+            'THEN %1$s ELSE CREATE SCHEMA replicate_handover AUTHORIZATION %2$s; '
             '%4$s %5$s SET SCHEMA replicate_handover; '
             '%4$s replicate_handover%6$s OWNER TO %2$s; '
             '%4$s replicate_handover%6$s SET SCHEMA %3$s; '
@@ -110,7 +111,8 @@ BEGIN
             SELECT grantee, held, min(n) AS n,
                    format(CASE WHEN held THEN 'GRANT %s ON %s TO %s%s'
                                ELSE 'REVOKE %s ON %s FROM %s%s' END,
-                          string_agg(concat(privilege_type, ' (' || quote_ident(column_name) || ')'),
+                          string_agg(concat(privilege_type,
+                                            ' (' || quote_ident(column_name) || ')'),
                                      ', ' ORDER BY n),
                           target, coalesce(nullif(grantee, 0)::regrole::text, 'PUBLIC'),
                           CASE WHEN grantable THEN ' WITH GRANT OPTION' END) AS statement
@@ -119,7 +121,8 @@ BEGIN
             GROUP BY grantee, held, grantable)
         SELECT CASE WHEN grantee = 0 THEN statement
                     ELSE replicate.script_block(format(
-                        'IF to_regrole(%L) IS NOT NULL THEN %s; END IF;', grantee::regrole, statement))
+                        'IF to_regrole(%L) IS NOT NULL THEN %s; END IF;',
+                        grantee::regrole, statement))
                END
         FROM change ORDER BY held, n);
 END

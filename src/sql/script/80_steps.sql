@@ -95,7 +95,8 @@ $$;
  * The steps that create the objects, in the order of their kinds.  What an
  * object needs moves up before it, into an earlier phase if necessary.
  */
-CREATE FUNCTION replicate.script_creation_steps(objects replicate.script_object[], server_version int)
+CREATE FUNCTION replicate.script_creation_steps(objects replicate.script_object[],
+                                                server_version int)
 RETURNS SETOF replicate.script_step
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
@@ -176,8 +177,10 @@ DECLARE
 BEGIN
     RETURN QUERY
     SELECT 'define', o.label, o.guard || ' AND ' || (guards ->> c.relation::text),
-           format('ALTER SEQUENCE %s OWNED BY %s.%I', o.identity, c.relation::regclass, c.column_name)
-    FROM unnest(objects) o, LATERAL (SELECT * FROM replicate.script_sequence_column(o.id) OFFSET 0) c
+           format('ALTER SEQUENCE %s OWNED BY %s.%I', o.identity, c.relation::regclass,
+                  c.column_name)
+    FROM unnest(objects) o,
+         LATERAL (SELECT * FROM replicate.script_sequence_column(o.id) OFFSET 0) c
     WHERE o.kind = 'sequence' AND guards ? c.relation::text
       AND (SELECT relkind <> 'v' FROM pg_class WHERE oid = c.relation);
 END
@@ -212,7 +215,8 @@ $$;
  * Relations get their privileges last: nobody reads a table before its row
  * security is on, and what an owner has renounced does not hinder the copy.
  */
-CREATE FUNCTION replicate.script_closing_steps(objects replicate.script_object[], server_version int)
+CREATE FUNCTION replicate.script_closing_steps(objects replicate.script_object[],
+                                               server_version int)
 RETURNS SETOF replicate.script_step
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
@@ -242,7 +246,8 @@ $$;
  * Refreshes each materialized view after those that it reads, also through
  * views.  One that reads an unpopulated view has to stay unpopulated too.
  */
-CREATE FUNCTION replicate.script_refresh_steps(objects replicate.script_object[], server_version int)
+CREATE FUNCTION replicate.script_refresh_steps(objects replicate.script_object[],
+                                               server_version int)
 RETURNS SETOF replicate.script_step
 LANGUAGE plpgsql STABLE AS $$
 DECLARE

@@ -58,7 +58,8 @@ BEGIN
           UNION ALL
           SELECT 5, * FROM replicate.script_closing_steps(objects, server_version) WITH ORDINALITY
           UNION ALL
-          SELECT 6, * FROM replicate.script_refresh_steps(objects, server_version) WITH ORDINALITY) s
+          SELECT 6, * FROM replicate.script_refresh_steps(objects, server_version) WITH ORDINALITY
+         ) s
     ORDER BY 1;
 END
 $$;
