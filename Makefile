@@ -18,7 +18,7 @@ SCRIPT_PARTS = $(addprefix $(top)src/sql/, \
 
 PG_CPPFLAGS = -I$(top)src -I$(libpq_srcdir)
 SHLIB_LINK_INTERNAL = $(libpq)
-SHLIB_LINK = -llz4
+SHLIB_LINK = -llz4 $(if $(filter linux,$(PORTNAME)),-Xlinker --version-script=$(top)src/exports.map)
 
 PG_CONFIG ?= pg_config
 

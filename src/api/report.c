@@ -1,0 +1,181 @@
+/*
+ * report.c
+ *	  What the views show of shared memory and of the queue.
+ */
+#include "postgres.h"
+
+#include "access/htup_details.h"
+#include "access/xact.h"
+#include "funcapi.h"
+#include "utils/pg_lsn.h"
+#include "utils/timestamp.h"
+#include "utils/tuplestore.h"
+
+#include "api/api.h"
+#include "queue/reader.h"
+#include "worker/registry.h"
+
+/* A worker whose restarts have backed off this far keeps dying. */
+#define FAILING_DELAY_MS 800
+
+PG_FUNCTION_INFO_V1(replicate_worker_report);
+PG_FUNCTION_INFO_V1(replicate_progress_report);
+PG_FUNCTION_INFO_V1(replicate_backlog_report);
+
+/* The values of a result row, in the order of the function's OUT parameters. */
+typedef struct Report
+{
+	int count;
+	Datum values[16];
+	bool nulls[16];
+} Report;
+
+static void
+add(Report *report, Datum value, bool is_known)
+{
+	report->values[report->count] = value;
+	report->nulls[report->count++] = !is_known;
+}
+
+static void
+add_text(Report *report, const char *text)
+{
+	add(report, CStringGetTextDatum(text), text[0] != '\0');
+}
+
+/* For LSNs and times, where zero means unknown. */
+static void
+add_unless_zero(Report *report, uint64 value)
+{
+	add(report, UInt64GetDatum(value), value != 0);
+}
+
+static TupleDesc
+result_descriptor(FunctionCallInfo fcinfo)
+{
+	TupleDesc descriptor;
+
+	if (get_call_result_type(fcinfo, NULL, &descriptor) != TYPEFUNC_COMPOSITE)
+		elog(ERROR, "return type must be a row type");
+	return descriptor;
+}
+
+static const char *
+describe_trouble(const Worker *worker)
+{
+	if (worker->is_starved)
+		return "starved";
+	return worker->pid == 0 && worker->delay_ms >= FAILING_DELAY_MS ? "failing" : "";
+}
+
+/* Of a subscription's agent, or of capture if the argument is zero. */
+Datum
+replicate_worker_report(PG_FUNCTION_ARGS)
+{
+	int32 subscription = PG_GETARG_INT32(0);
+	WorkerKey key = {MyDatabaseId, subscription != 0 ? WORKER_AGENT : WORKER_CAPTURE, subscription};
+	Report report = {0};
+	Worker *worker;
+
+	if (registry == NULL)
+		PG_RETURN_NULL();
+	LWLockAcquire(registry->lock, LW_SHARED);
+	worker = registry_find(key);
+
+	/* A manager that cannot start is why the others are not even asked for. */
+	if (worker == NULL)
+		worker = registry_find((WorkerKey){MyDatabaseId, WORKER_MANAGER, 0});
+	if (worker != NULL)
+	{
+		CaptureSignals *capture = &worker->capture;
+		XLogRecPtr queued = pg_atomic_read_u64(&capture->queued_lsn);
+
+		add(&report, Int32GetDatum(worker->pid), worker->pid != 0 && worker->key.kind == key.kind);
+		add_text(&report, describe_trouble(worker));
+		add_unless_zero(&report, subscription != 0 ? pg_atomic_read_u64(&worker->agent.applied_lsn)
+												   : queued);
+		add_unless_zero(&report, pg_atomic_read_u64(&capture->wanted_lsn) > queued
+									 ? pg_atomic_read_u64(&capture->caught_up_at)
+									 : 0);
+	}
+	LWLockRelease(registry->lock);
+	if (worker == NULL)
+		PG_RETURN_NULL();
+	PG_RETURN_DATUM(
+		HeapTupleGetDatum(heap_form_tuple(result_descriptor(fcinfo), report.values, report.nulls)));
+}
+
+Datum
+replicate_progress_report(PG_FUNCTION_ARGS)
+{
+	ReturnSetInfo *result = (ReturnSetInfo *) fcinfo->resultinfo;
+
+	InitMaterializedSRF(fcinfo, 0);
+	for (int i = 0; registry != NULL && i < registry->capacity; i++)
+	{
+		Worker *worker = &registry->workers[i];
+		ProgressReport progress;
+		Report report = {0};
+		WorkerKey key;
+
+		LWLockAcquire(registry->lock, LW_SHARED);
+		key = worker->key;
+		progress = progress_read(&worker->progress);
+		LWLockRelease(registry->lock);
+		if (key.database != MyDatabaseId || progress.operation[0] == '\0')
+			continue;
+		add(&report, Int32GetDatum(key.subscription), true);
+		add_text(&report, progress.operation);
+		add_text(&report, progress.phase);
+		add_text(&report, progress.object);
+		add(&report, Int64GetDatum(progress.tables_done), true);
+		add(&report, Int64GetDatum(progress.tables_total), true);
+		add(&report, Int64GetDatum(progress.rows_done), true);
+		add(&report, Int64GetDatum(progress.rows_total), true);
+		add_unless_zero(&report, progress.started_at);
+		tuplestore_putvalues(result->setResult, result->setDesc, report.values, report.nulls);
+	}
+	return (Datum) 0;
+}
+
+/* Damage stops the subscription, and the status must still be able to say so. */
+static bool
+measure_backlog(XLogRecPtr lsn, int32 publication, Backlog *backlog)
+{
+	MemoryContext caller = CurrentMemoryContext;
+	ResourceOwner owner = CurrentResourceOwner;
+	volatile bool is_known = false;
+
+	BeginInternalSubTransaction(NULL);
+	PG_TRY();
+	{
+		is_known = queue_measure_backlog(lsn, publication, backlog);
+	}
+	PG_CATCH();
+	{
+		if (geterrcode() != ERRCODE_DATA_CORRUPTED && geterrcode() != ERRCODE_FEATURE_NOT_SUPPORTED)
+			PG_RE_THROW();
+		MemoryContextSwitchTo(caller);
+		FlushErrorState();
+	}
+	PG_END_TRY();
+	RollbackAndReleaseCurrentSubTransaction();
+	MemoryContextSwitchTo(caller);
+	CurrentResourceOwner = owner;
+	return is_known;
+}
+
+Datum
+replicate_backlog_report(PG_FUNCTION_ARGS)
+{
+	Report report = {0};
+	Backlog backlog;
+
+	if (!measure_backlog(PG_GETARG_LSN(1), PG_GETARG_INT32(0), &backlog))
+		PG_RETURN_NULL();
+	add(&report, Int64GetDatum(backlog.transactions), true);
+	add(&report, Int64GetDatum(backlog.commands), true);
+	add_unless_zero(&report, backlog.oldest_commit);
+	PG_RETURN_DATUM(
+		HeapTupleGetDatum(heap_form_tuple(result_descriptor(fcinfo), report.values, report.nulls)));
+}

@@ -1,0 +1,65 @@
+/*
+ * subscriber.c
+ *	  SQL's access to subscribers.  Nothing here changes one.
+ */
+#include "postgres.h"
+
+#include "utils/memutils.h"
+
+#include "api/api.h"
+#include "apply/position.h"
+#include "sync/initialize.h"
+#include "sync/schema.h"
+
+PG_FUNCTION_INFO_V1(replicate_redact);
+PG_FUNCTION_INFO_V1(replicate_ask_subscriber);
+PG_FUNCTION_INFO_V1(replicate_check_subscription);
+
+Datum
+replicate_redact(PG_FUNCTION_ARGS)
+{
+	PG_RETURN_TEXT_P(cstring_to_text(remote_redact(PG_GETARG_STRING(0))));
+}
+
+/* Returns the first row of a query as JSON text. */
+Datum
+replicate_ask_subscriber(PG_FUNCTION_ARGS)
+{
+	MemoryContext context =
+		AllocSetContextCreate(CurrentMemoryContext, "ask", ALLOCSET_DEFAULT_SIZES);
+	MemoryContext caller = MemoryContextSwitchTo(context);
+	Remote *remote;
+	char *answer;
+	text *result;
+
+	api_require_internal_call();
+	remote = remote_connect(PG_GETARG_STRING(0), PG_GETARG_BOOL(1));
+	answer = remote_row_to_json(remote_query(remote, PG_GETARG_STRING(2), NO_PARAMETERS), 0);
+	MemoryContextSwitchTo(caller);
+	result = cstring_to_text(answer);
+	MemoryContextDelete(context);
+	PG_RETURN_TEXT_P(result);
+}
+
+/* Raises what a new subscription's agent would, and returns the subscriber's address. */
+Datum
+replicate_check_subscription(PG_FUNCTION_ARGS)
+{
+	MemoryContext context =
+		AllocSetContextCreate(CurrentMemoryContext, "check", ALLOCSET_DEFAULT_SIZES);
+	MemoryContext caller = MemoryContextSwitchTo(context);
+	Destination *destination;
+	char *address;
+	text *result;
+
+	api_require_internal_call();
+	destination = destination_connect(subscription_load(PG_GETARG_INT32(0)));
+	position_tables_exist(destination->remote);
+	initialize_check(destination);
+	schema_script(destination->subscription, remote_version(destination->remote));
+	address = remote_address(destination->remote);
+	MemoryContextSwitchTo(caller);
+	result = cstring_to_text(address);
+	MemoryContextDelete(context);
+	PG_RETURN_TEXT_P(result);
+}

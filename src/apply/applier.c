@@ -1,0 +1,320 @@
+/*
+ * applier.c
+ *	  Delivers the queue to one subscriber, exactly once.
+ *
+ * A batch of whole transactions becomes one transaction on the subscriber, and so do all the parts
+ * of a staged one.  Each begins by moving the subscriber's position row, so the position commits
+ * with the changes, and whoever locks that row holds delivery at a transaction's end.
+ *
+ * While the subscriber works on one batch, the next is read and folded.  If a batch fails, it is
+ * rolled back and tried in ever shorter runs, first of transactions and then of changes, until the
+ * one change that cannot be applied is found.  That is repaired or reported.  Runs grow again after
+ * each success, so one conflict does not slow down a whole backlog.
+ */
+#include "postgres.h"
+
+#include "miscadmin.h"
+#include "utils/memutils.h"
+
+#include "apply/applier.h"
+#include "apply/position.h"
+#include "apply/repair.h"
+
+#define STRIDE_SHRINK_FACTOR 4
+#define STRIDE_GROWTH_FACTOR 2
+
+Applier *
+applier_create(Destination *destination)
+{
+	Applier *applier = MemoryContextAllocZero(destination->context, sizeof(Applier));
+
+	applier->destination = destination;
+	applier->reader.destination = destination;
+	applier->reader.lsn = destination->position.lsn;
+	applier->reader.staged_context =
+		AllocSetContextCreate(destination->context, "manifest", ALLOCSET_SMALL_SIZES);
+	return applier;
+}
+
+/* Raises the failures that trying shorter runs cannot help with. */
+static void
+raise_unless_in_data(Destination *destination, const RemoteFailure *failure)
+{
+	if (failure->tag == &destination->move_position && failure->sqlerrcode == 0)
+		ereport(ERROR, errcode(ERRCODE_OBJECT_IN_USE),
+				errmsg("the subscriber's position was moved by someone else"));
+	if (failure->tag == &destination->check_column_types && failure->sqlerrcode == 0)
+		ereport(ERROR, errcode(ERRCODE_OBJECT_IN_USE),
+				errmsg("a table's columns were altered on the subscriber"));
+	if (failure->tag == NULL || failure->tag == &destination->move_position ||
+		error_may_pass(failure->sqlerrcode))
+		remote_raise(failure, NULL);
+}
+
+static void
+begin(Applier *applier, const Position *end)
+{
+	destination_begin(applier->destination);
+	position_move(applier->destination, end);
+}
+
+static void
+commit(Applier *applier, const Position *end)
+{
+	Destination *destination = applier->destination;
+
+	if (applier->unchecked != NIL)
+	{
+		RemoteFailure *failure =
+			command_try_all(destination, fold_table_checks(applier->unchecked));
+
+		if (failure != NULL)
+			repair_report_duplicates(failure);
+		list_free(applier->unchecked);
+		applier->unchecked = NIL;
+	}
+	destination_commit(destination);
+	destination->position = *end;
+}
+
+static void
+note_unchecked(Applier *applier, const Change *changes, int count)
+{
+	MemoryContext caller = MemoryContextSwitchTo(applier->destination->context);
+
+	for (int i = 0; i < count; i++)
+		if (changes[i].target->deferrable_keys != NIL && changes[i].new_row != NULL)
+			applier->unchecked = list_append_unique_ptr(applier->unchecked, changes[i].target);
+	MemoryContextSwitchTo(caller);
+}
+
+static MemoryContext
+create_attempt_context(void)
+{
+	return AllocSetContextCreate(CurrentMemoryContext, "attempt", ALLOCSET_DEFAULT_SIZES);
+}
+
+static int
+next_stride(int length, bool succeeded)
+{
+	return succeeded ? length * STRIDE_GROWTH_FACTOR : Max(length / STRIDE_SHRINK_FACTOR, 1);
+}
+
+/* Applies changes of one transaction, which have failed together, in the open transaction. */
+static void
+apply_changes_apart(Applier *applier, const Change *changes, int count, const Position *transaction)
+{
+	MemoryContext context = create_attempt_context();
+	MemoryContext caller = MemoryContextSwitchTo(context);
+	int stride = next_stride(count, false);
+
+	note_unchecked(applier, changes, count);
+	for (int done = 0; done < count;)
+	{
+		int length = Min(stride, count - done);
+		bool is_single = length == 1;
+		RemoteFailure *failure;
+
+		CHECK_FOR_INTERRUPTS();
+		while (done + length < count &&
+			   changes[done + length - 1].operation == OPERATION_TRUNCATE &&
+			   changes[done + length].operation == OPERATION_TRUNCATE)
+			length++;
+		failure = command_try_all(applier->destination, fold_changes(changes + done, length));
+		if (failure != NULL)
+			raise_unless_in_data(applier->destination, failure);
+		if (failure != NULL && is_single)
+			repair_change(applier->destination, changes[done], transaction, failure);
+		stride = next_stride(Min(stride, length), failure == NULL);
+		if (failure == NULL || is_single)
+			done += length;
+		MemoryContextReset(context);
+	}
+	MemoryContextSwitchTo(caller);
+	MemoryContextDelete(context);
+}
+
+static List *
+fold_transactions(const Batch *batch, int first, int count)
+{
+	int first_change = batch->transactions[first].first_change;
+	List *commands = fold_changes(batch->changes + first_change,
+								  batch_end_of(batch, first + count - 1) - first_change);
+
+	return list_concat(commands, fold_duplicate_checks(commands));
+}
+
+/* Commits what is in flight, or rolls it back and returns false. */
+static bool
+commit_or_roll_back(Applier *applier, const Position *end)
+{
+	RemoteFailure *failure = pipeline_finish(applier->destination->remote);
+
+	if (failure == NULL)
+	{
+		commit(applier, end);
+		return true;
+	}
+	raise_unless_in_data(applier->destination, failure);
+	destination_roll_back(applier->destination, "ROLLBACK");
+	return false;
+}
+
+/* Applies transactions that have failed together.  All before one that cannot be are committed. */
+static void
+apply_transactions_apart(Applier *applier, const Batch *batch)
+{
+	MemoryContext context = create_attempt_context();
+	MemoryContext caller = MemoryContextSwitchTo(context);
+	int stride = next_stride(batch->ntransactions, false);
+
+	for (int done = 0; done < batch->ntransactions;)
+	{
+		int length = Min(stride, batch->ntransactions - done);
+		const BatchTransaction *last = &batch->transactions[done + length - 1];
+		bool succeeded = false;
+
+		CHECK_FOR_INTERRUPTS();
+		if (length < batch->ntransactions)
+		{
+			begin(applier, &last->position);
+			command_send_all(applier->destination, fold_transactions(batch, done, length));
+			succeeded = commit_or_roll_back(applier, &last->position);
+		}
+		if (!succeeded && length == 1)
+		{
+			begin(applier, &last->position);
+			apply_changes_apart(applier, batch->changes + last->first_change,
+								batch_end_of(batch, done) - last->first_change, &last->position);
+			commit(applier, &last->position);
+		}
+		stride = next_stride(length, succeeded);
+		if (succeeded || length == 1)
+			done += length;
+		MemoryContextReset(context);
+	}
+	MemoryContextSwitchTo(caller);
+	MemoryContextDelete(context);
+}
+
+static const Position *
+end_of(const Batch *batch)
+{
+	return &batch->transactions[batch->ntransactions - 1].position;
+}
+
+static void
+complete_part(Applier *applier, const Batch *batch)
+{
+	Destination *destination = applier->destination;
+	RemoteFailure *failure = pipeline_finish(destination->remote);
+
+	if (failure != NULL)
+	{
+		raise_unless_in_data(destination, failure);
+		destination_roll_back(destination, "ROLLBACK TO part");
+		apply_changes_apart(applier, batch->changes, batch->nchanges, end_of(batch));
+	}
+	note_unchecked(applier, batch->changes, batch->nchanges);
+	pipeline_run(destination->remote, "RELEASE part", NO_PARAMETERS, NULL);
+	if (batch->is_last_part)
+		commit(applier, end_of(batch));
+}
+
+/* Waits for the batch in flight.  Returns whether the subscriber is between transactions. */
+bool
+applier_settle(Applier *applier)
+{
+	Batch *batch = applier->in_flight;
+
+	if (batch != NULL)
+	{
+		MemoryContext caller = MemoryContextSwitchTo(batch->context);
+
+		if (batch->is_part)
+			complete_part(applier, batch);
+		else if (!commit_or_roll_back(applier, end_of(batch)))
+			apply_transactions_apart(applier, batch);
+		pipeline_finish_or_raise(applier->destination->remote, NULL);
+		MemoryContextSwitchTo(caller);
+		MemoryContextDelete(batch->context);
+		applier->in_flight = NULL;
+	}
+	return applier->reader.next_piece == 0 ||
+		   applier->reader.next_piece == applier->reader.manifest.pieces;
+}
+
+static void
+fold_batch(Batch *batch)
+{
+	bool began = catalog_begin();
+
+	if (batch->is_part)
+		batch->commands = fold_changes(batch->changes, batch->nchanges);
+	else
+		batch->commands = fold_transactions(batch, 0, batch->ntransactions);
+	catalog_end(began);
+}
+
+static void
+send_batch(Applier *applier, Batch *batch)
+{
+	Remote *remote = applier->destination->remote;
+
+	if (!batch->is_part || batch->is_first_part)
+		begin(applier, end_of(batch));
+	if (batch->is_part)
+		pipeline_run(remote, "SAVEPOINT part", NO_PARAMETERS, NULL);
+	command_send_all(applier->destination, batch->commands);
+	pipeline_dispatch(remote);
+	applier->in_flight = batch;
+}
+
+/* The shapes belong to the batch, which may be the one that has to be settled first. */
+static void
+resolve_shapes(Applier *applier, const List *shapes)
+{
+	StringInfoData copies;
+	ListCell *cell;
+	Bytes rest;
+
+	initStringInfo(&copies);
+	foreach(cell, shapes)
+		bytes_put_sized(&copies, ((Bytes *) lfirst(cell))->data, ((Bytes *) lfirst(cell))->size);
+	applier_settle(applier);
+	for (rest = bytes_of(&copies); rest.size > 0;)
+		destination_target(applier->destination, bytes_take_sized(&rest));
+	pfree(copies.data);
+}
+
+/*
+ * Sends the next batch of what is queued up to head, after completing the one before.  Returns
+ * false once all has been committed on the subscriber.
+ */
+bool
+applier_step(Applier *applier, XLogRecPtr head)
+{
+	MemoryContext caller = CurrentMemoryContext;
+	Batch *batch = batch_read(&applier->reader, head);
+	bool is_empty;
+
+	if (batch == NULL)
+	{
+		applier_settle(applier);
+		return false;
+	}
+	is_empty = batch->ntransactions == 0;
+	if (!is_empty)
+	{
+		MemoryContextSwitchTo(batch->context);
+		fold_batch(batch);
+		applier_settle(applier);
+		send_batch(applier, batch);
+		MemoryContextSwitchTo(caller);
+	}
+	if (batch->new_shapes != NIL)
+		resolve_shapes(applier, batch->new_shapes);
+	if (is_empty)
+		MemoryContextDelete(batch->context);
+	return true;
+}

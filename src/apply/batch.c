@@ -1,0 +1,264 @@
+/*
+ * batch.c
+ *	  Takes as much from the queue as goes to the subscriber at once.
+ *
+ * A batch is whatever is waiting, up to a size: one transaction when all is quiet, tens of
+ * thousands in a backlog.  Changes that the subscriber does not take, or has from its first copy,
+ * are left out here.
+ */
+#include "postgres.h"
+
+#include "utils/memutils.h"
+
+#include "apply/batch.h"
+#include "queue/reader.h"
+
+#define BATCH_SIZE (8 * 1024 * 1024)
+#define BATCH_CHANGES 200000
+
+/* A frame whose shapes have been looked up. */
+typedef struct RoutedFrame
+{
+	Frame frame;
+	const Route **routes; /* NULL where the subscriber does not take the table */
+	Target **targets;	  /* NULL where it has not been resolved yet */
+} RoutedFrame;
+
+typedef struct BatchBuilder
+{
+	Batch *batch;
+	StringInfoData changes;
+	StringInfoData transactions;
+	int64 size;
+} BatchBuilder;
+
+static void
+route_frame(const Destination *destination, RoutedFrame *routed)
+{
+	const Frame *frame = &routed->frame;
+
+	routed->routes = palloc0(frame->nshapes * sizeof(Route *));
+	routed->targets = palloc0(frame->nshapes * sizeof(Target *));
+	for (int i = 0; i < frame->nshapes; i++)
+	{
+		const Route *route = destination_route(destination, shape_decode_relid(frame->shapes[i]));
+
+		if (route == NULL || !route->is_loaded)
+			continue;
+		routed->routes[i] = route;
+		routed->targets[i] = destination_known_target(route, frame->shapes[i]);
+	}
+}
+
+static inline bool
+is_wanted(const RoutedFrame *routed, int shape, const Position *transaction)
+{
+	return routed->routes[shape] != NULL && !cut_contains(&routed->routes[shape]->cut, transaction);
+}
+
+static void
+add_change(BatchBuilder *builder, const RoutedFrame *routed, const FrameChange *source)
+{
+	Batch *batch = builder->batch;
+	Target *target = routed->targets[source->shape];
+	Change change = {target, source->old_row, source->new_row, source->operation, true};
+
+	if (unlikely(target == NULL))
+	{
+		Bytes *shape = &routed->frame.shapes[source->shape];
+
+		if (batch->new_shapes == NIL || llast(batch->new_shapes) != shape)
+			batch->new_shapes = lappend(batch->new_shapes, shape);
+		return;
+	}
+	if (change.old_row != NULL)
+		row_check(change.old_row, target->shape->ncolumns);
+	if (change.new_row != NULL)
+		change.is_whole = row_check(change.new_row, target->shape->ncolumns);
+	if (unlikely(target->shape->identity == IDENTITY_NONE) &&
+		(change.operation == OPERATION_UPDATE || change.operation == OPERATION_DELETE))
+		ereport(
+			ERROR, errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
+			errmsg("table %s was changed while it had no replica identity", target->shape->name));
+	bytes_put(&builder->changes, &change, sizeof(change));
+	batch->nchanges++;
+}
+
+/* Forgets the changes from this one on. */
+static void
+cut_back(BatchBuilder *builder, int nchanges)
+{
+	builder->batch->nchanges = nchanges;
+	builder->changes.len = nchanges * (int) sizeof(Change);
+}
+
+static void
+add_transaction(BatchBuilder *builder, const Position *position, int first_change)
+{
+	BatchTransaction transaction = {*position, first_change};
+
+	bytes_put(&builder->transactions, &transaction, sizeof(transaction));
+	builder->batch->ntransactions++;
+}
+
+static bool
+is_full(const BatchBuilder *builder)
+{
+	return builder->size >= BATCH_SIZE || builder->batch->nchanges >= BATCH_CHANGES;
+}
+
+static bool
+is_undone(BatchReader *reader, uint64 ordinal)
+{
+	const Manifest *manifest = &reader->manifest;
+
+	while (reader->next_undone < manifest->nundone &&
+		   manifest->undone[reader->next_undone].end <= ordinal)
+		reader->next_undone++;
+	return reader->next_undone < manifest->nundone &&
+		   manifest->undone[reader->next_undone].first <= ordinal;
+}
+
+/* Returns false, having added nothing, if the piece has new shapes. */
+static bool
+read_piece(BatchReader *reader, BatchBuilder *builder)
+{
+	int first_change = builder->batch->nchanges;
+	int next_undone = reader->next_undone;
+	uint64 ordinal = reader->ordinal;
+	RoutedFrame routed;
+	FrameChange change;
+
+	queue_read_piece(reader->manifest.stream, reader->next_piece, &routed.frame);
+	route_frame(reader->destination, &routed);
+	builder->size += routed.frame.records.size;
+	while (frame_next_change(&routed.frame, &routed.frame.records, &change))
+		if (!is_undone(reader, ordinal++) && is_wanted(&routed, change.shape, &reader->staged))
+			add_change(builder, &routed, &change);
+	if (builder->batch->new_shapes != NIL)
+	{
+		cut_back(builder, first_change);
+		reader->next_undone = next_undone;
+		return false;
+	}
+	reader->ordinal = ordinal;
+	reader->next_piece++;
+	return true;
+}
+
+static void
+read_part(BatchReader *reader, BatchBuilder *builder)
+{
+	Batch *batch = builder->batch;
+	int first_piece = reader->next_piece;
+
+	while (reader->next_piece < reader->manifest.pieces && !is_full(builder))
+		if (!read_piece(reader, builder))
+			break;
+	if (reader->next_piece == first_piece)
+		return;
+	batch->is_part = true;
+	batch->is_first_part = first_piece == 0;
+	batch->is_last_part = reader->next_piece == reader->manifest.pieces;
+	add_transaction(builder, &reader->staged, 0);
+	if (batch->is_last_part)
+		reader->lsn = reader->staged.lsn;
+}
+
+/* Makes a staged transaction the one to read, unless the subscriber takes nothing of it. */
+static bool
+begin_staged(BatchReader *reader, const RoutedFrame *routed, const FrameTransaction *transaction)
+{
+	MemoryContext caller = MemoryContextSwitchTo(reader->staged_context);
+	bool wanted = false;
+
+	MemoryContextReset(reader->staged_context);
+	frame_read_manifest(&routed->frame, transaction->body, &reader->manifest);
+	MemoryContextSwitchTo(caller);
+	for (int i = 0; i < reader->manifest.ncounts; i++)
+		wanted |= is_wanted(routed, reader->manifest.counts[i].shape, &transaction->position);
+	reader->staged = transaction->position;
+	reader->next_piece = wanted ? 0 : reader->manifest.pieces;
+	reader->next_undone = 0;
+	reader->ordinal = 0;
+	return wanted;
+}
+
+/* Returns false if it had to stop before the end of the frame. */
+static bool
+read_transactions(BatchReader *reader, BatchBuilder *builder, RoutedFrame *routed)
+{
+	FrameTransaction transaction;
+	FrameChange change;
+
+	route_frame(reader->destination, routed);
+	builder->size += routed->frame.records.size;
+	while (frame_next_transaction(&routed->frame, &transaction))
+	{
+		int first_change = builder->batch->nchanges;
+
+		if (transaction.position.lsn <= reader->lsn)
+			continue;
+		if (transaction.staged && begin_staged(reader, routed, &transaction))
+			return false;
+		while (!transaction.staged && frame_next_change(&routed->frame, &transaction.body, &change))
+			if (is_wanted(routed, change.shape, &transaction.position))
+				add_change(builder, routed, &change);
+		if (builder->batch->new_shapes != NIL)
+		{
+			cut_back(builder, first_change);
+			return false;
+		}
+		add_transaction(builder, &transaction.position, first_change);
+		reader->lsn = transaction.position.lsn;
+	}
+	return true;
+}
+
+static void
+fill(BatchReader *reader, BatchBuilder *builder, XLogRecPtr head)
+{
+	bool began = catalog_begin();
+	RoutedFrame routed;
+
+	while (reader->next_piece == reader->manifest.pieces && reader->lsn < head && !is_full(builder))
+	{
+		XLogRecPtr before = reader->lsn;
+
+		if (!queue_read_after(before, &routed.frame))
+			bytes_report_damage();
+		if (!read_transactions(reader, builder, &routed))
+			break;
+		if (reader->lsn == before)
+			bytes_report_damage();
+	}
+	if (reader->next_piece < reader->manifest.pieces && builder->batch->ntransactions == 0)
+		read_part(reader, builder);
+	catalog_end(began);
+}
+
+/*
+ * Returns NULL if all up to head, a position in the queue, has been read.  The batch has its own
+ * memory context.  It has no transaction if new shapes come first.
+ */
+Batch *
+batch_read(BatchReader *reader, XLogRecPtr head)
+{
+	MemoryContext context;
+	MemoryContext caller;
+	BatchBuilder builder = {0};
+
+	if (reader->lsn >= head && reader->next_piece == reader->manifest.pieces)
+		return NULL;
+	context = AllocSetContextCreate(reader->destination->context, "batch", ALLOCSET_DEFAULT_SIZES);
+	caller = MemoryContextSwitchTo(context);
+	builder.batch = palloc0(sizeof(Batch));
+	builder.batch->context = context;
+	initStringInfo(&builder.changes);
+	initStringInfo(&builder.transactions);
+	fill(reader, &builder, head);
+	builder.batch->changes = (Change *) builder.changes.data;
+	builder.batch->transactions = (BatchTransaction *) builder.transactions.data;
+	MemoryContextSwitchTo(caller);
+	return builder.batch;
+}

@@ -1,0 +1,55 @@
+/*
+ * batch.h
+ *	  Takes as much from the queue as goes to the subscriber at once.
+ */
+#ifndef REPLICATE_BATCH_H
+#define REPLICATE_BATCH_H
+
+#include "apply/fold.h"
+
+typedef struct BatchTransaction
+{
+	Position position;
+	int first_change;
+} BatchTransaction;
+
+/* Either whole transactions, or a part of one that was staged. */
+typedef struct Batch
+{
+	MemoryContext context;
+	Change *changes;
+	int nchanges;
+	BatchTransaction *transactions;
+	int ntransactions;
+	bool is_part;
+	bool is_first_part;
+	bool is_last_part;
+	List *new_shapes; /* of Bytes; they need targets before more can be read */
+	List *commands;
+} Batch;
+
+typedef struct BatchReader
+{
+	Destination *destination;
+	XLogRecPtr lsn; /* of the last transaction that was read to its end */
+
+	/* The staged transaction that is being read, if pieces are left */
+	MemoryContext staged_context;
+	Position staged;
+	Manifest manifest;
+	int next_piece;
+	int next_undone;
+	uint64 ordinal;
+} BatchReader;
+
+extern Batch *batch_read(BatchReader *reader, XLogRecPtr head);
+
+static inline int
+batch_end_of(const Batch *batch, int transaction)
+{
+	return transaction + 1 < batch->ntransactions
+			   ? batch->transactions[transaction + 1].first_change
+			   : batch->nchanges;
+}
+
+#endif

@@ -1,0 +1,293 @@
+/*
+ * command.c
+ *	  A statement together with its rows.
+ *
+ * Encoding is apart from sending, so that one batch is encoded while the subscriber works on the
+ * one before.
+ */
+#include "postgres.h"
+
+#include "catalog/pg_type.h"
+#include "utils/builtins.h"
+
+#include "apply/command.h"
+
+/* A partitioned table with a foreign key must be truncated along with its partitions. */
+static const char truncate_block[] =
+	"DECLARE leaves regclass[] := ARRAY[%s]; BEGIN EXECUTE 'TRUNCATE ' || ("
+	"SELECT string_agg(CASE relkind WHEN 'p' THEN '' ELSE 'ONLY ' END || oid::regclass, ', ')"
+	" FROM pg_class c WHERE oid = ANY (leaves) OR relkind = 'p'"
+	" AND oid IN (SELECT conrelid FROM pg_constraint WHERE confrelid = ANY (leaves))"
+	" AND NOT EXISTS (SELECT FROM pg_partition_tree(c.oid) WHERE isleaf AND relid <> ALL (leaves))"
+	"); END";
+
+Command *
+command_create(Statement *statement)
+{
+	Command *command = palloc0(sizeof(Command));
+
+	command->statement = statement;
+	command->rows.maxlen = 4 * sizeof(NetRow);
+	command->rows.data = palloc(command->rows.maxlen);
+	return command;
+}
+
+Command *
+command_for_row(Statement *statement, Row origin, Row latest)
+{
+	Command *command = command_create(statement);
+
+	command_add_row(command, (NetRow){.origin = origin, .latest = latest});
+	command_encode(command);
+	return command;
+}
+
+Bitmapset *
+command_absent_columns(const Target *target, Row row)
+{
+	const char *cursor = row_values(row).data;
+	Bitmapset *absent = NULL;
+
+	for (int i = 0; i < target->shape->ncolumns; i++)
+		if (value_next(&cursor).size == VALUE_ABSENT)
+			absent = bms_add_member(absent, i);
+	return absent;
+}
+
+/* The binary form of a one-dimensional array is this header and then the values as we have them. */
+static void
+begin_array(StringInfo array, Oid element_type, int length)
+{
+	initStringInfo(array);
+	bytes_put32(array, 1);
+	bytes_put32(array, true);
+	bytes_put32(array, element_type);
+	bytes_put32(array, length);
+	bytes_put32(array, 1);
+}
+
+static void
+append_as_text(Oid binary_type, Bytes value, StringInfo array)
+{
+	bool began = catalog_begin();
+	char *text = value_to_text(binary_type, value);
+
+	bytes_put_string(array, text);
+	pfree(text);
+	catalog_end(began);
+}
+
+static void
+append_row(const Statement *statement, const NetRow *row, Bytes *origin, Bytes *latest,
+		   StringInfo arrays)
+{
+	const Target *target = statement->target;
+	const Parameter *parameters = statement->parameters;
+
+	/* Those of the origin come first. */
+	if (parameters[0].is_origin)
+		row_split(row->origin, target->shape->ncolumns, origin);
+	if (!parameters[statement->nparameters - 1].is_origin)
+		row_split(row->latest, target->shape->ncolumns, latest);
+	for (int i = 0; i < statement->nparameters; i++)
+	{
+		int column = parameters[i].column;
+		Bytes value = parameters[i].is_origin ? origin[column] : latest[column];
+
+		if (unlikely(value.size == VALUE_ABSENT))
+			bytes_report_damage();
+		if (unlikely(target->columns[column].is_converted) && value.size >= 0)
+			append_as_text(target->shape->columns[column].binary_type, value, &arrays[i]);
+		else
+			value_copy(&arrays[i], value);
+	}
+}
+
+static void
+encode_arrays(Command *command)
+{
+	const Statement *statement = command->statement;
+	const Target *target = statement->target;
+	const NetRow *rows = (NetRow *) command->rows.data;
+	int count = command_count(command);
+	int narrays = Max(statement->nparameters, 1);
+	StringInfo arrays = palloc(narrays * sizeof(StringInfoData));
+	Bytes *scratch = palloc(sizeof(Bytes) * 2 * target->shape->ncolumns);
+	const char **values = palloc(narrays * sizeof(char *));
+	int *sizes = palloc(narrays * sizeof(int));
+
+	for (int i = 0; i < statement->nparameters; i++)
+		begin_array(&arrays[i], target->columns[statement->parameters[i].column].wire_type, count);
+
+	/* A statement without columns still needs to know the number of rows. */
+	if (statement->nparameters == 0)
+		begin_array(&arrays[0], BOOLOID, count);
+	for (int row = 0; row < count; row++)
+	{
+		if (statement->nparameters == 0)
+			bytes_put32(&arrays[0], VALUE_NULL);
+		else
+			append_row(statement, &rows[row], scratch, scratch + target->shape->ncolumns, arrays);
+	}
+	for (int i = 0; i < narrays; i++)
+	{
+		values[i] = arrays[i].data;
+		sizes[i] = arrays[i].len;
+	}
+	command->arguments = (Arguments){narrays, values, sizes};
+}
+
+/* Appends a row as binary COPY wants it. */
+static void
+append_copy_tuple(const Statement *statement, Row row, StringInfo out)
+{
+	const Target *target = statement->target;
+	Bytes values = row_values(row);
+
+	bytes_put16(out, statement->nparameters);
+	if (statement->nparameters == target->shape->ncolumns)
+	{
+		bytes_put(out, values.data, values.size);
+		return;
+	}
+	for (int i = 0; i < target->shape->ncolumns; i++)
+	{
+		Bytes value = value_next(&values.data);
+
+		if (!target->columns[i].is_generated)
+			value_copy(out, value);
+	}
+}
+
+static void
+encode_copy_data(Command *command)
+{
+	const NetRow *rows = (NetRow *) command->rows.data;
+	StringInfoData data;
+
+	initStringInfo(&data);
+	for (int row = 0; row < command_count(command); row++)
+		append_copy_tuple(command->statement, rows[row].latest, &data);
+	command->copy_data = bytes_of(&data);
+}
+
+void
+command_encode(Command *command)
+{
+	StatementKind kind = command->statement->form.kind;
+
+	if (kind == STATEMENT_COPY)
+		encode_copy_data(command);
+	else
+		encode_arrays(command);
+
+	/* An insert fails with an error, and what a trigger makes of the row is its own affair. */
+	if (kind == STATEMENT_INSERT || kind == STATEMENT_COPY)
+		command->expected_rows = ANY_ROW_COUNT;
+	else if (kind == STATEMENT_FIND || kind == STATEMENT_FIND_DUPLICATES)
+		command->expected_rows = 0;
+	else
+		command->expected_rows = command_count(command);
+}
+
+static void
+send_truncate(Destination *destination, const Command *command)
+{
+	StringInfo names = makeStringInfo();
+	ListCell *cell;
+
+	foreach(cell, command->truncated)
+		appendStringInfo(names, "%s%s", names->len > 0 ? ", " : "",
+						 quote_literal_cstr(((Target *) lfirst(cell))->article->target));
+	destination_use_planner(destination, PLANNER_ORDINARY);
+	pipeline_run(destination->remote,
+				 psprintf("DO %s", quote_literal_cstr(psprintf(truncate_block, names->data))),
+				 NO_PARAMETERS, command);
+}
+
+/*
+ * Binary COPY names no types, so it would misread the values of a column whose type has been
+ * altered on the subscriber.  The lock comes first; the check then sees the types that COPY will.
+ */
+bool
+command_begin_copy(Destination *destination, const Statement *statement, bool freezes,
+				   const void *tag)
+{
+	Remote *remote = destination->remote;
+	const Target *target = statement->target;
+	const char *values[] = {target->article->target, target->column_types};
+
+	destination->check_column_types.sql =
+		"SELECT FROM pg_class c WHERE oid = $1::regclass AND " TARGET_COLUMN_TYPES " = $2";
+	pipeline_run(remote, psprintf("LOCK TABLE %s IN ROW EXCLUSIVE MODE", target->relation),
+				 NO_PARAMETERS, tag);
+	pipeline_execute(remote, &destination->check_column_types,
+					 (Arguments){lengthof(values), values}, 1, &destination->check_column_types);
+	return pipeline_begin_copy(
+		remote,
+		psprintf("%s (FORMAT binary%s)", statement->prepared.sql, freezes ? ", FREEZE" : ""), tag);
+}
+
+static void
+send_copy(Destination *destination, const Command *command)
+{
+	if (!command_begin_copy(destination, command->statement, false, command))
+		return;
+	pipeline_put_copy(destination->remote, command->copy_data);
+	pipeline_end_copy(destination->remote);
+}
+
+void
+command_send(Destination *destination, Command *command)
+{
+	Statement *statement = command->statement;
+
+	if (statement == NULL)
+		send_truncate(destination, command);
+	else if (statement->form.kind == STATEMENT_COPY)
+		send_copy(destination, command);
+	else
+	{
+		destination_use_planner(destination, statement->planner);
+		pipeline_execute(destination->remote, &statement->prepared, command->arguments,
+						 command->expected_rows, command);
+	}
+}
+
+void
+command_send_all(Destination *destination, const List *commands)
+{
+	ListCell *cell;
+
+	foreach(cell, commands)
+		command_send(destination, lfirst(cell));
+}
+
+/* Runs a command that selects rows, and returns them. */
+RemoteRows *
+command_query(Destination *destination, Command *command)
+{
+	destination_use_planner(destination, command->statement->planner);
+	return pipeline_query(destination->remote, command->statement->prepared.sql,
+						  command->arguments);
+}
+
+/* Runs commands in a savepoint of the open transaction, which is rolled back if one fails. */
+RemoteFailure *
+command_try_all(Destination *destination, const List *commands)
+{
+	Remote *remote = destination->remote;
+	RemoteFailure *failure;
+
+	pipeline_run(remote, "SAVEPOINT attempt", NO_PARAMETERS, NULL);
+	command_send_all(destination, commands);
+	failure = pipeline_finish(remote);
+
+	/* Without a tag, it is of something that was sent before the savepoint. */
+	if (failure != NULL && (failure->tag == NULL || error_may_pass(failure->sqlerrcode)))
+		remote_raise(failure, NULL);
+	if (failure != NULL)
+		destination_roll_back(destination, "ROLLBACK TO attempt");
+	pipeline_run(remote, "RELEASE attempt", NO_PARAMETERS, NULL);
+	return failure;
+}

@@ -1,0 +1,129 @@
+/*
+ * destination.c
+ *	  A session on a subscriber, and where each published table goes there.
+ */
+#include "postgres.h"
+
+#include "apply/destination.h"
+
+static const Arguments no_arguments = {0};
+
+/* The session lives in the current memory context. */
+Destination *
+destination_connect(Subscription *subscription)
+{
+	Destination *destination = palloc0(sizeof(Destination));
+	HASHCTL options = {.keysize = sizeof(Oid), .entrysize = sizeof(Route)};
+	RemoteFailure *failure;
+	ListCell *cell;
+
+	destination->context = options.hcxt = CurrentMemoryContext;
+	destination->routes =
+		hash_create("routes", 64, &options, HASH_ELEM | HASH_BLOBS | HASH_CONTEXT);
+	destination->begin.sql = "BEGIN";
+	destination->commit.sql = "COMMIT";
+	destination->remote = remote_connect(subscription->dsn, subscription->needs_password);
+	destination->subscription = subscription;
+	foreach(cell, subscription->articles)
+	{
+		const Article *article = lfirst(cell);
+		Route *route = hash_search(destination->routes, &article->relid, HASH_ENTER, NULL);
+
+		*route = (Route){.relid = article->relid, .article = article};
+	}
+
+	/* Foreign keys and ordinary triggers have done their work on the publisher. */
+	pipeline_run(destination->remote, "SET session_replication_role = replica", NO_PARAMETERS,
+				 NULL);
+	failure = pipeline_finish(destination->remote);
+	if (failure != NULL)
+	{
+		failure->hint = "Run replicate.check_setup() with the connection string for the grant.";
+		remote_raise(failure, NULL);
+	}
+	return destination;
+}
+
+/* Returns NULL for a table that the subscription does not take. */
+Route *
+destination_route(const Destination *destination, Oid relid)
+{
+	return hash_search(destination->routes, &relid, HASH_FIND, NULL);
+}
+
+Target *
+destination_known_target(const Route *route, Bytes encoded_shape)
+{
+	Target *target = route->target;
+
+	while (target != NULL && !bytes_equal(target->encoded_shape, encoded_shape))
+		target = target->other_shape != route->target ? target->other_shape : NULL;
+	return target;
+}
+
+/* Asks the subscriber if the shape is new, which needs an empty pipeline. */
+Target *
+destination_target(Destination *destination, Bytes encoded_shape)
+{
+	Route *route = destination_route(destination, shape_decode_relid(encoded_shape));
+	Target *target = destination_known_target(route, encoded_shape);
+
+	if (target == NULL)
+	{
+		MemoryContext caller = MemoryContextSwitchTo(destination->context);
+
+		target = target_resolve(destination->remote, route->article, encoded_shape);
+		if (route->target != NULL)
+		{
+			target->other_shape = route->target->other_shape;
+			route->target->other_shape = target;
+		}
+		route->target = target;
+		MemoryContextSwitchTo(caller);
+	}
+	return target;
+}
+
+/* A prepared statement may be planned again at any execution, so this precedes each. */
+void
+destination_use_planner(Destination *destination, Planner planner)
+{
+	const char *values[] = {
+		planner == PLANNER_PROBING ? "off" : "on",
+		planner == PLANNER_HASHING ? "off" : "on",
+		planner == PLANNER_ORDINARY ? "auto" : "force_generic_plan",
+	};
+
+	if (planner == PLANNER_UNKNOWN || planner == destination->planner)
+		return;
+	destination->set_planner.sql =
+		"SELECT set_config('enable_seqscan', $1, false), set_config('enable_bitmapscan', $1, false),"
+		" set_config('enable_nestloop', $2, false), set_config('plan_cache_mode', $3, false),"
+		" set_config('enable_indexscan', 'on', false), set_config('enable_hashjoin', 'on', false)";
+	pipeline_execute(destination->remote, &destination->set_planner,
+					 (Arguments){lengthof(values), values}, ANY_ROW_COUNT, NULL);
+	destination->planner = planner;
+}
+
+void
+destination_begin(Destination *destination)
+{
+	pipeline_execute(destination->remote, &destination->begin, no_arguments, ANY_ROW_COUNT, NULL);
+}
+
+/* Row counts are checked on our side, so all that was sent must be known to have succeeded. */
+void
+destination_commit(Destination *destination)
+{
+	pipeline_finish_or_raise(destination->remote, NULL);
+	pipeline_execute(destination->remote, &destination->commit, no_arguments, ANY_ROW_COUNT, NULL);
+	pipeline_finish_or_raise(destination->remote, "commit");
+}
+
+/* Sends a ROLLBACK, whole or to a savepoint, which takes the planner settings with it. */
+void
+destination_roll_back(Destination *destination, const char *command)
+{
+	pipeline_run(destination->remote, command, NO_PARAMETERS, NULL);
+	destination->planner = PLANNER_UNKNOWN;
+}

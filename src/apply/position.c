@@ -1,0 +1,263 @@
+/*
+ * position.c
+ *	  What a subscriber itself records about a subscription.
+ *
+ * These are plain tables, so the subscriber needs no extension, and they are written in the same
+ * transactions as the rows that they speak of, so a backup of the subscriber is always consistent
+ * with them.  They are the only truth: the publisher's copy serves the status and the cleanup.
+ */
+#include "postgres.h"
+
+#include "utils/builtins.h"
+#include "utils/timestamp.h"
+
+#include "apply/position.h"
+
+#define SUBSCRIBER_FORMAT "1"
+
+/* The first half of our advisory lock keys; the second is a hash of the token, or zero. */
+#define LOCK_CLASS "1919250540"
+
+static const char create_tables[] =
+	"DO $$ BEGIN"
+	" PERFORM pg_advisory_xact_lock(" LOCK_CLASS ", 0);"
+	" IF to_regnamespace('replicate') IS NULL THEN CREATE SCHEMA replicate; END IF;"
+	" CREATE TABLE IF NOT EXISTS replicate.subscriber_positions (token uuid PRIMARY KEY,"
+	"  subscription text NOT NULL, format int NOT NULL, epoch bigint NOT NULL,"
+	"  lsn pg_lsn NOT NULL, xid bigint NOT NULL, committed_at timestamptz NOT NULL);"
+	" CREATE TABLE IF NOT EXISTS replicate.subscriber_tables (token uuid, article bigint,"
+	"  target text NOT NULL, cut_lsn pg_lsn, cut_snapshot pg_snapshot,"
+	"  PRIMARY KEY (token, article));"
+	" CREATE TABLE IF NOT EXISTS replicate.subscriber_steps (token uuid,"
+	"  id bigint GENERATED ALWAYS AS IDENTITY, phase text NOT NULL, object text NOT NULL,"
+	"  statement text NOT NULL, PRIMARY KEY (token, id));"
+	" CREATE TABLE IF NOT EXISTS replicate.subscriber_conflicts (token uuid,"
+	"  id bigint GENERATED ALWAYS AS IDENTITY, uid uuid NOT NULL DEFAULT gen_random_uuid(),"
+	"  at timestamptz NOT NULL DEFAULT clock_timestamp(), lsn pg_lsn, table_name text NOT NULL,"
+	"  key text, kind text NOT NULL, resolution text NOT NULL, local_row text, remote_row text,"
+	"  PRIMARY KEY (token, id));"
+	" END $$";
+
+/* We run the statements that are stored there, so their owner must be able to do what we can. */
+static const char inspect_tables[] =
+	"SELECT count(c.oid) = 4 AS complete, min(o::regrole::text) AS stranger"
+	" FROM pg_namespace n LEFT JOIN pg_class c ON relnamespace = n.oid AND relname IN"
+	" ('subscriber_positions', 'subscriber_tables', 'subscriber_steps', 'subscriber_conflicts')"
+	" LEFT JOIN LATERAL (SELECT o FROM unnest(ARRAY[nspowner, relowner]) o"
+	"  WHERE NOT pg_has_role(o, current_user, 'MEMBER') LIMIT 1) s ON true"
+	" WHERE nspname = 'replicate'";
+
+/* A session whose agent has gone can linger until the network tells it. */
+static const char evict_other_agent[] =
+	"SELECT pg_terminate_backend(pid) FROM pg_locks WHERE locktype = 'advisory' AND granted"
+	" AND database = (SELECT oid FROM pg_database WHERE datname = current_database())"
+	" AND (classid, objid, objsubid) = (" LOCK_CLASS ", hashtext($1)::oid, 2)"
+	" AND pid <> pg_backend_pid()";
+
+/* Raises an error if they cannot be trusted. */
+bool
+position_tables_exist(Remote *remote)
+{
+	RemoteRows *rows = remote_query(remote, inspect_tables, NO_PARAMETERS);
+	const char *stranger = remote_text(rows, 0, "stranger");
+
+	if (stranger != NULL)
+		ereport(ERROR, errcode(ERRCODE_INSUFFICIENT_PRIVILEGE),
+				errmsg("schema replicate on the subscriber is controlled by role %s", stranger),
+				errhint("Connect as that role, or make the connecting role the owner of the schema "
+						"and its tables."));
+	return remote_boolean(rows, 0, "complete");
+}
+
+static const char *
+token_of(const Destination *destination)
+{
+	return destination->subscription->token;
+}
+
+/* Sets the destination's position from the subscriber's, if that has one. */
+bool
+position_load(Destination *destination)
+{
+	const Subscription *subscription = destination->subscription;
+	RemoteRows *rows = remote_query(destination->remote,
+									"SELECT * FROM replicate.subscriber_positions WHERE token = $1",
+									PARAMETERS(subscription->token));
+
+	if (remote_count(rows) == 0)
+		return false;
+	if (strcmp(remote_text(rows, 0, "format"), SUBSCRIBER_FORMAT) != 0)
+		ereport(ERROR, errcode(ERRCODE_FEATURE_NOT_SUPPORTED),
+				errmsg("the subscriber's position has format %s, but this library reads format %s",
+					   remote_text(rows, 0, "format"), SUBSCRIBER_FORMAT),
+				errhint("Install the release of replicate that wrote it."));
+	if (remote_integer(rows, 0, "epoch") > subscription->epoch)
+		ereport(ERROR, errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
+				errmsg("the subscriber has been adopted by another copy of this publisher"),
+				errhint("If that one is the publisher now, run: "
+						"SELECT replicate.drop_subscription(%s);",
+						quote_literal_cstr(subscription->name)));
+	destination->position.lsn = lsn_from_text(remote_text(rows, 0, "lsn"));
+	destination->position.xid = remote_integer(rows, 0, "xid");
+	destination->position.committed_at = DatumGetTimestampTz(
+		DirectFunctionCall3(timestamptz_in, CStringGetDatum(remote_text(rows, 0, "committed_at")),
+							ObjectIdGetDatum(InvalidOid), Int32GetDatum(-1)));
+	return true;
+}
+
+/* Makes this session the only one that delivers the subscription. */
+void
+position_claim(Destination *destination)
+{
+	Remote *remote = destination->remote;
+	const char *token = token_of(destination);
+	RemoteRows *attempt;
+
+	if (!position_tables_exist(remote))
+	{
+		remote_run(remote, create_tables);
+		position_tables_exist(remote);
+	}
+
+	/* A publisher that has been replaced fails here, before it can disturb its successor. */
+	position_load(destination);
+	attempt =
+		remote_query(remote, "SELECT pg_try_advisory_lock(" LOCK_CLASS ", hashtext($1)) AS got",
+					 PARAMETERS(token));
+	if (!remote_boolean(attempt, 0, "got"))
+	{
+		remote_query(remote, evict_other_agent, PARAMETERS(token));
+		remote_query(remote, "SELECT pg_advisory_lock(" LOCK_CLASS ", hashtext($1))",
+					 PARAMETERS(token));
+	}
+	remote_query(
+		remote,
+		"UPDATE replicate.subscriber_positions SET epoch = $2 WHERE token = $1 AND epoch < $2",
+		PARAMETERS(token, integer_to_text(destination->subscription->epoch)));
+}
+
+static int
+compare_article_ids(const void *id, const void *cell)
+{
+	int64 first = *(const int64 *) id;
+	int64 second = ((const Article *) lfirst((const ListCell *) cell))->id;
+
+	return (first > second) - (first < second);
+}
+
+/* Learns which articles the subscriber has, and as of which cuts. */
+void
+position_load_routes(Destination *destination)
+{
+	const List *articles = destination->subscription->articles;
+	RemoteRows *rows = remote_query(destination->remote,
+									"SELECT * FROM replicate.subscriber_tables WHERE token = $1",
+									PARAMETERS(token_of(destination)));
+	MemoryContext caller = MemoryContextSwitchTo(destination->context);
+
+	for (int row = 0; row < remote_count(rows) && articles != NIL; row++)
+	{
+		int64 id = remote_integer(rows, row, "article");
+		const char *lsn = remote_text(rows, row, "cut_lsn");
+		const ListCell *cell = bsearch(&id, articles->elements, articles->length, sizeof(ListCell),
+									   compare_article_ids);
+		Route *route;
+
+		if (cell == NULL)
+			continue;
+		route = destination_route(destination, ((Article *) lfirst(cell))->relid);
+		route->is_planned = true;
+		route->is_loaded = lsn != NULL;
+		if (route->is_loaded)
+			route->cut = cut_from_text(lsn_from_text(lsn), remote_text(rows, row, "cut_snapshot"));
+	}
+	MemoryContextSwitchTo(caller);
+}
+
+static char *
+time_to_text(TimestampTz time)
+{
+	return DatumGetCString(DirectFunctionCall1(timestamptz_out, TimestampTzGetDatum(time)));
+}
+
+void
+position_create(Destination *destination, const Position *start)
+{
+	const Subscription *subscription = destination->subscription;
+
+	remote_query(destination->remote,
+				 "INSERT INTO replicate.subscriber_positions"
+				 " VALUES ($1, $2, " SUBSCRIBER_FORMAT ", $3, $4, $5, $6)",
+				 PARAMETERS(subscription->token, subscription->name,
+							integer_to_text(subscription->epoch), lsn_to_text(start->lsn),
+							integer_to_text((int64) start->xid),
+							time_to_text(start->committed_at)));
+	destination->position = *start;
+}
+
+/* Fails, tagged with the statement, unless the position is still the one that we know. */
+void
+position_move(Destination *destination, const Position *end)
+{
+	const char *values[] = {
+		token_of(destination),
+		integer_to_text(destination->subscription->epoch),
+		lsn_to_text(destination->position.lsn),
+		lsn_to_text(end->lsn),
+		integer_to_text((int64) end->xid),
+		time_to_text(end->committed_at),
+	};
+
+	destination->move_position.sql =
+		"UPDATE replicate.subscriber_positions SET lsn = $4, xid = $5, committed_at = $6"
+		" WHERE token = $1 AND epoch = $2 AND lsn = $3";
+	pipeline_execute(destination->remote, &destination->move_position,
+					 (Arguments){lengthof(values), values}, 1, &destination->move_position);
+}
+
+/* Our commits there are asynchronous; one that is not makes all before it durable. */
+void
+position_make_durable(Destination *destination)
+{
+	destination_begin(destination);
+	pipeline_run(destination->remote, "SET LOCAL synchronous_commit = local", NO_PARAMETERS, NULL);
+	position_move(destination, &destination->position);
+	destination_commit(destination);
+}
+
+/* This and the next are part of the caller's transaction. */
+void
+position_store_planned(Destination *destination, Route *route)
+{
+	pipeline_run(destination->remote, "INSERT INTO replicate.subscriber_tables VALUES ($1, $2, $3)",
+				 PARAMETERS(token_of(destination), integer_to_text(route->article->id),
+							route->article->target),
+				 NULL);
+	route->is_planned = true;
+}
+
+/* The cut must live as long as the destination. */
+void
+position_store_loaded(Destination *destination, Route *route, const Cut *cut)
+{
+	pipeline_run(destination->remote,
+				 "UPDATE replicate.subscriber_tables SET cut_lsn = $3, cut_snapshot = $4"
+				 " WHERE token = $1 AND article = $2",
+				 PARAMETERS(token_of(destination), integer_to_text(route->article->id),
+							lsn_to_text(cut->lsn), cut_snapshot_to_text(cut)),
+				 NULL);
+	route->is_loaded = true;
+	route->cut = *cut;
+}
+
+/* Rows that conflicts have replaced stay: they may be the only copy. */
+void
+position_forget(Remote *remote, const char *token)
+{
+	if (position_tables_exist(remote))
+		remote_query(remote,
+					 "WITH t AS (DELETE FROM replicate.subscriber_tables WHERE token = $1),"
+					 " s AS (DELETE FROM replicate.subscriber_steps WHERE token = $1)"
+					 " DELETE FROM replicate.subscriber_positions WHERE token = $1",
+					 PARAMETERS(token));
+}

@@ -1,0 +1,21 @@
+/*
+ * position.h
+ *	  What a subscriber itself records about a subscription.
+ */
+#ifndef REPLICATE_POSITION_H
+#define REPLICATE_POSITION_H
+
+#include "apply/destination.h"
+
+extern bool position_tables_exist(Remote *remote);
+extern void position_claim(Destination *destination);
+extern bool position_load(Destination *destination);
+extern void position_load_routes(Destination *destination);
+extern void position_create(Destination *destination, const Position *start);
+extern void position_move(Destination *destination, const Position *end);
+extern void position_make_durable(Destination *destination);
+extern void position_store_planned(Destination *destination, Route *route);
+extern void position_store_loaded(Destination *destination, Route *route, const Cut *cut);
+extern void position_forget(Remote *remote, const char *token);
+
+#endif

@@ -1,0 +1,105 @@
+/*
+ * source.c
+ *	  The publisher's current version of a row.
+ *
+ * A repair needs this when the change does not carry all that it must write.  The row may be newer
+ * than the change; the changes in between then write the same values again.
+ */
+#include "postgres.h"
+
+#include "access/genam.h"
+#include "access/htup_details.h"
+#include "access/stratnum.h"
+#include "access/table.h"
+#include "utils/lsyscache.h"
+#include "utils/rel.h"
+#include "utils/snapmgr.h"
+
+#include "apply/source.h"
+#include "catalog/query.h"
+
+static bool
+has_same_columns(const Shape *a, const Shape *b)
+{
+	if (a->identity != b->identity || a->ncolumns != b->ncolumns)
+		return false;
+	for (int i = 0; i < a->ncolumns; i++)
+		if (strcmp(a->columns[i].name, b->columns[i].name) != 0 ||
+			a->columns[i].binary_type != b->columns[i].binary_type ||
+			a->columns[i].is_key != b->columns[i].is_key)
+			return false;
+	return true;
+}
+
+static void
+init_scan_key(ScanKey key, Relation relation, Relation index, int position,
+			  const RowEncoder *encoder, Row key_row)
+{
+	AttrNumber attnum = index->rd_index->indkey.values[position];
+	Oid type = getBaseType(TupleDescAttr(RelationGetDescr(relation), attnum - 1)->atttypid);
+	Oid operand_type = index->rd_opcintype[position];
+	Oid equality = get_opfamily_member(index->rd_opfamily[position], operand_type, operand_type,
+									   BTEqualStrategyNumber);
+	int column = 0;
+	Bytes value;
+
+	while (encoder->attnums[column] != attnum)
+		column++;
+	value = row_value_at(key_row, column);
+	if (value.size < 0)
+		bytes_report_damage();
+	ScanKeyEntryInitialize(
+		key, 0, attnum, BTEqualStrategyNumber, InvalidOid, index->rd_indcollation[position],
+		get_opcode(equality),
+		value_to_datum(encoder->shape->columns[column].binary_type, type, value));
+}
+
+static Row
+fetch(Relation relation, RowEncoder *encoder, Row key_row)
+{
+	Relation index = index_open(shape_key_index(relation), AccessShareLock);
+	int nkeys = IndexRelationGetNumberOfKeyAttributes(index);
+	ScanKeyData keys[INDEX_MAX_KEYS];
+	StringInfoData row = {0};
+	SysScanDesc scan;
+	HeapTuple tuple;
+
+	for (int i = 0; i < nkeys; i++)
+		init_scan_key(&keys[i], relation, index, i, encoder, key_row);
+	scan = systable_beginscan_ordered(relation, index, GetActiveSnapshot(), nkeys, keys);
+	tuple = systable_getnext_ordered(scan, ForwardScanDirection);
+	if (tuple != NULL)
+	{
+		initStringInfo(&row);
+		heap_deform_tuple(tuple, RelationGetDescr(relation), encoder->datums, encoder->nulls);
+		row_encode(encoder, &row);
+	}
+	systable_endscan_ordered(scan);
+	index_close(index, AccessShareLock);
+	return row.data;
+}
+
+/* Returns NULL if the publisher has no row with that key.  The shape must have a key. */
+Row
+source_fetch_row(const Shape *shape, Row key_row)
+{
+	bool began = catalog_begin();
+	Relation relation = try_table_open(shape->relid, AccessShareLock);
+	Row row = NULL;
+
+	if (relation != NULL)
+	{
+		RowEncoder *encoder = row_create_encoder(relation, NIL);
+
+		if (!has_same_columns(shape, encoder->shape))
+			ereport(ERROR, errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
+					errmsg("cannot repair a row of table %s, whose columns have been altered since",
+						   shape->name));
+		PushActiveSnapshot(began ? GetTransactionSnapshot() : GetLatestSnapshot());
+		row = fetch(relation, encoder, key_row);
+		PopActiveSnapshot();
+		table_close(relation, AccessShareLock);
+	}
+	catalog_end(began);
+	return row;
+}

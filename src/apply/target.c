@@ -1,0 +1,335 @@
+/*
+ * target.c
+ *	  How one shape of a published table fits its table on the subscriber.
+ *
+ * Columns are matched by name.  A table that cannot hold the publisher's rows exactly is refused
+ * here, as far as that can be known without the values.
+ */
+#include "postgres.h"
+
+#include "catalog/pg_type.h"
+#include "utils/builtins.h"
+#include "utils/datetime.h"
+#include "utils/memutils.h"
+
+#include "apply/target.h"
+
+static const char table_query[] =
+	"SELECT c.oid, c.relkind = 'p' AS is_partitioned, " TARGET_COLUMN_TYPES " AS column_types,"
+	" EXISTS (SELECT FROM pg_trigger WHERE tgrelid = c.oid AND tgenabled IN ('A', 'R'))"
+	"  OR EXISTS (SELECT FROM pg_rewrite WHERE ev_class = c.oid AND ev_enabled IN ('A', 'R'))"
+	"  AS keeps_order,"
+	" c.relkind = 'r' AND has_table_privilege(c.oid, 'TRUNCATE') AND NOT c.relhastriggers"
+	"  AS can_freeze,"
+	" concat_ws(', ', VARIADIC ARRAY(SELECT p FROM unnest('{SELECT,INSERT,UPDATE,DELETE}'::text[]) p"
+	"  WHERE NOT has_table_privilege(c.oid, p))) AS missing_rights,"
+	" row_security_active(c.oid) AS is_restricted, quote_ident(current_user) AS role"
+	" FROM pg_class c WHERE c.oid = to_regclass($1) AND c.relkind IN ('r', 'p')";
+
+static const char columns_query[] =
+	"WITH RECURSIVE a AS ("
+	" SELECT attnum, attname, attnotnull, attgenerated, attidentity, atttypid, atttypmod"
+	"  FROM pg_attribute WHERE attrelid = $1 AND attnum > 0 AND NOT attisdropped"
+	" UNION ALL"
+	" SELECT attnum, attname, attnotnull, attgenerated, attidentity, typbasetype, typtypmod"
+	"  FROM a, LATERAL (SELECT * FROM pg_type WHERE oid = atttypid OFFSET 0) t WHERE typtype = 'd')"
+	" SELECT attname, atttypid, atttypmod, NOT attnotnull AS is_nullable,"
+	" attgenerated <> '' AS is_generated, attidentity = 'a' AS is_always_identity,"
+	" format_type(atttypid, -1) AS base_type, format_type(atttypid, atttypmod) AS exact_type,"
+	" typtype = 'e' AS is_enum, typarray = 0 AS is_array"
+	" FROM a, LATERAL (SELECT * FROM pg_type WHERE oid = atttypid OFFSET 0) t"
+	" WHERE typtype <> 'd' ORDER BY attnum";
+
+/* One row for each column of each unique index on plain columns. */
+static const char keys_query[] =
+	"SELECT indexrelid::regclass AS index, indimmediate, indnkeyatts, indnullsnotdistinct,"
+	" (SELECT attname FROM pg_attribute WHERE attrelid = indrelid AND attnum = indkey[n]),"
+	" nullif(indcollation[n], 0)::regcollation AS collation,"
+	" (SELECT format('OPERATOR(%s.%s)', oprnamespace::regnamespace, oprname) FROM pg_operator"
+	"  WHERE oid = (SELECT (SELECT amopopr FROM pg_amop WHERE amopfamily = opcfamily"
+	"   AND amoplefttype = opcintype AND amoprighttype = opcintype AND amopstrategy = 3)"
+	"   FROM pg_opclass WHERE oid = indclass[n])) AS equality"
+	" FROM pg_index, generate_series(0, indnkeyatts - 1) n"
+	" WHERE indrelid = $1 AND indisunique AND NOT indisexclusion AND indisvalid"
+	" AND indpred IS NULL AND indexprs IS NULL ORDER BY indisprimary DESC, indexrelid, n";
+
+static int
+find_shape_column(const Shape *shape, const char *name)
+{
+	for (int i = 0; i < shape->ncolumns; i++)
+		if (strcmp(shape->columns[i].name, name) == 0)
+			return i;
+	return -1;
+}
+
+static bool
+is_integer_type(Oid type)
+{
+	return type == INT2OID || type == INT4OID || type == INT8OID;
+}
+
+static int
+scale_of(int32 typmod)
+{
+	return typmod < 0 ? PG_INT32_MAX : (((typmod - VARHDRSZ) & 0x7ff) ^ 1024) - 1024;
+}
+
+static int
+time_precision(int32 typmod)
+{
+	return typmod < 0 ? MAX_TIMESTAMP_PRECISION : typmod;
+}
+
+/* Most types refuse a value that does not fit.  These would round or clip it without a word. */
+static bool
+may_lose_silently(const ShapeColumn *source, Oid type, int32 typmod)
+{
+	Oid source_type = source->binary_type;
+
+	switch (type)
+	{
+		case NUMERICOID:
+			if (is_integer_type(source_type))
+				return scale_of(typmod) < 0;
+			return scale_of(typmod) < scale_of(source_type == type ? source->typmod : -1);
+		case FLOAT4OID:
+			return source_type != type && source_type != INT2OID;
+		case FLOAT8OID:
+			return source_type != type && source_type != FLOAT4OID && source_type != INT2OID &&
+				   source_type != INT4OID;
+		case TIMESTAMPOID:
+		case TIMESTAMPTZOID:
+		case TIMEOID:
+		case TIMETZOID:
+			if (source_type == type)
+				return time_precision(typmod) < time_precision(source->typmod);
+			return source_type != DATEOID || type != TIMESTAMPOID;
+		case INTERVALOID:
+			return typmod >= 0 && (source_type != type || typmod != source->typmod);
+		case CASHOID:
+		case DATEOID:
+			return source_type != type;
+		case CHAROID:
+		case NAMEOID:
+			return OidIsValid(source_type);
+		default:
+			return false;
+	}
+}
+
+static bool
+is_plain_type(Oid type)
+{
+	return is_integer_type(type) || type == TEXTOID || type == VARCHAROID || type == UUIDOID ||
+		   type == DATEOID || type == TIMESTAMPOID || type == TIMESTAMPTZOID;
+}
+
+static void
+read_column(Target *target, int index, const RemoteRows *rows, int row)
+{
+	const ShapeColumn *source = &target->shape->columns[index];
+	TargetColumn *column = &target->columns[index];
+	Oid type = (Oid) remote_integer(rows, row, "atttypid");
+	int32 typmod = (int32) remote_integer(rows, row, "atttypmod");
+	bool is_binary = OidIsValid(source->binary_type);
+
+	column->name = quote_identifier(source->name);
+	column->base_type = pstrdup(remote_text(rows, row, "base_type"));
+	column->exact_type = pstrdup(remote_text(rows, row, "exact_type"));
+	column->wire_type = type == source->binary_type ? type : TEXTOID;
+	column->is_converted = is_binary && type != source->binary_type;
+	column->is_array = remote_boolean(rows, row, "is_array");
+	column->is_nullable = remote_boolean(rows, row, "is_nullable");
+	column->is_generated = remote_boolean(rows, row, "is_generated");
+	column->is_always_identity = remote_boolean(rows, row, "is_always_identity");
+	column->is_plain = is_plain_type(type);
+
+	if (may_lose_silently(source, type, typmod))
+		ereport(ERROR, errcode(ERRCODE_DATATYPE_MISMATCH),
+				errmsg("column %s of table %s has type %s on the subscriber, which would change "
+					   "values of type %s",
+					   column->name, target->article->target, column->exact_type,
+					   source->declared_type),
+				errhint("On the subscriber, run: ALTER TABLE %s ALTER COLUMN %s TYPE %s;",
+						target->article->target, column->name, source->declared_type));
+	if (column->is_converted || (is_binary && typmod != source->typmod))
+		target->type_differences = psprintf(
+			"%sColumn %s is %s on the publisher and %s on the subscriber. ",
+			target->type_differences, column->name, source->declared_type, column->exact_type);
+
+	/* An enum's binary form is its text. */
+	if (!column->is_generated && type != source->binary_type &&
+		(is_binary || !remote_boolean(rows, row, "is_enum")))
+		target->can_copy = false;
+}
+
+static void
+read_columns(Target *target, const RemoteRows *rows)
+{
+	const Shape *shape = target->shape;
+	int written = 0;
+
+	target->columns = palloc0(shape->ncolumns * sizeof(TargetColumn));
+	for (int row = 0; row < remote_count(rows); row++)
+	{
+		const char *name = remote_text(rows, row, "attname");
+		int index = find_shape_column(shape, name);
+
+		if (index >= 0)
+			read_column(target, index, rows, row);
+		else if (!remote_boolean(rows, row, "is_generated"))
+			target->extra_columns = lappend(target->extra_columns, pstrdup(quote_identifier(name)));
+	}
+	for (int i = 0; i < shape->ncolumns; i++)
+	{
+		const char *name = quote_identifier(shape->columns[i].name);
+
+		if (target->columns[i].name == NULL)
+			ereport(ERROR, errcode(ERRCODE_UNDEFINED_COLUMN),
+					errmsg("table %s has no column %s on the subscriber", target->article->target,
+						   name),
+					errhint("On the subscriber, run: ALTER TABLE %s ADD COLUMN %s %s;",
+							target->article->target, name, shape->columns[i].declared_type));
+		written += !target->columns[i].is_generated;
+		if (shape->columns[i].is_key)
+			target->keys[target->nkeys++] = i;
+	}
+	target->can_copy &= written > 0;
+}
+
+/* Takes the index in rows [first, end) as the key if it is on exactly the publisher's key. */
+static void
+consider_key(Target *target, const RemoteRows *rows, int first, int end)
+{
+	Bitmapset *covered = NULL;
+
+	for (int row = first; row < end; row++)
+	{
+		int index = find_shape_column(target->shape, remote_text(rows, row, "attname"));
+
+		if (index < 0 || !target->shape->columns[index].is_key)
+			return;
+		covered = bms_add_member(covered, index);
+	}
+	if (bms_num_members(covered) != target->nkeys || end - first != target->nkeys)
+		return;
+	for (int row = first; row < end; row++)
+	{
+		int index = find_shape_column(target->shape, remote_text(rows, row, "attname"));
+		const char *collation = remote_text(rows, row, "collation");
+
+		target->keys[row - first] = index;
+		target->columns[index].equality = pstrdup(remote_text(rows, row, "equality"));
+		target->columns[index].collation = collation ? psprintf(" COLLATE %s", collation) : "";
+	}
+	target->has_unique_key = true;
+}
+
+static void
+add_deferrable_key(Target *target, const RemoteRows *rows, int first, int end)
+{
+	DeferrableKey *key = palloc0(sizeof(DeferrableKey));
+	int leading = find_shape_column(target->shape, remote_text(rows, first, "attname"));
+	bool nulls_collide = remote_boolean(rows, first, "indnullsnotdistinct");
+
+	key->name = pstrdup(remote_text(rows, first, "index"));
+	key->columns = "";
+	for (int row = first; row < end; row++)
+		key->columns = psprintf("%s%s%s", key->columns, row > first ? ", " : "",
+								quote_identifier(remote_text(rows, row, "attname")));
+	key->comparable = nulls_collide ? "true" : psprintf("num_nulls(%s) = 0", key->columns);
+	key->first_column =
+		leading >= 0 && target->columns[leading].is_plain && !nulls_collide ? leading : -1;
+	target->deferrable_keys = lappend(target->deferrable_keys, key);
+}
+
+static void
+read_keys(Target *target, const RemoteRows *rows)
+{
+	for (int first = 0, end; first < remote_count(rows); first = end)
+	{
+		end = first + (int) remote_integer(rows, first, "indnkeyatts");
+		if (!remote_boolean(rows, first, "indimmediate"))
+			add_deferrable_key(target, rows, first, end);
+		else if (target->shape->identity == IDENTITY_KEY && !target->has_unique_key)
+			consider_key(target, rows, first, end);
+	}
+	target->keys_adjoin = target->nkeys > 0;
+	for (int i = 1; i < target->nkeys; i++)
+		target->keys_adjoin &= target->keys[i] == target->keys[i - 1] + 1;
+}
+
+static void
+check_table(const Article *article, const RemoteRows *table)
+{
+	if (remote_count(table) == 0)
+		ereport(ERROR, errcode(ERRCODE_UNDEFINED_TABLE),
+				errmsg("table %s does not exist on the subscriber", article->target),
+				errhint("Create it there."));
+	if (remote_text(table, 0, "missing_rights")[0] != '\0')
+		ereport(ERROR, errcode(ERRCODE_INSUFFICIENT_PRIVILEGE),
+				errmsg("permission denied for table %s on the subscriber", article->target),
+				errhint("On the subscriber, run: GRANT %s ON %s TO %s;",
+						remote_text(table, 0, "missing_rights"), article->target,
+						remote_text(table, 0, "role")));
+	if (remote_boolean(table, 0, "is_restricted"))
+		ereport(ERROR, errcode(ERRCODE_INSUFFICIENT_PRIVILEGE),
+				errmsg("row-level security would hide rows of table %s on the subscriber",
+					   article->target),
+				errhint("On the subscriber, run: ALTER ROLE %s BYPASSRLS;",
+						remote_text(table, 0, "role")));
+}
+
+/* Needs an empty pipeline.  The target lives in the current memory context. */
+Target *
+target_resolve(Remote *remote, const Article *article, Bytes encoded_shape)
+{
+	MemoryContext context = CurrentMemoryContext;
+	MemoryContext answers = AllocSetContextCreate(context, "answers", ALLOCSET_SMALL_SIZES);
+	Target *target = palloc0(sizeof(Target));
+	RemoteRows *table;
+	RemoteRows *columns;
+	RemoteRows *keys;
+
+	MemoryContextSwitchTo(answers);
+	table = remote_query(remote, table_query, PARAMETERS(article->target));
+	check_table(article, table);
+	columns = remote_query(remote, columns_query, PARAMETERS(remote_text(table, 0, "oid")));
+	keys = remote_query(remote, keys_query, PARAMETERS(remote_text(table, 0, "oid")));
+	MemoryContextSwitchTo(context);
+
+	target->context = context;
+	target->article = article;
+	target->other_shape = target;
+	target->encoded_shape.data =
+		memcpy(palloc(encoded_shape.size), encoded_shape.data, encoded_shape.size);
+	target->encoded_shape.size = encoded_shape.size;
+	target->shape = shape_decode(encoded_shape);
+	target->relation = psprintf("%s%s", remote_boolean(table, 0, "is_partitioned") ? "" : "ONLY ",
+								article->target);
+	target->column_types = pstrdup(remote_text(table, 0, "column_types"));
+	target->type_differences = "";
+	target->keys = palloc(target->shape->ncolumns * sizeof(int));
+	target->keeps_order = remote_boolean(table, 0, "keeps_order");
+	target->can_freeze = remote_boolean(table, 0, "can_freeze");
+	target->can_copy = true;
+	read_columns(target, columns);
+	read_keys(target, keys);
+	MemoryContextDelete(answers);
+	return target;
+}
+
+/* Passes on the subscriber's error, which does not say what column could not take a value. */
+void
+target_raise(const Target *target, RemoteFailure *failure, const char *doing)
+{
+	const char *differences = target->type_differences;
+
+	if (ERRCODE_TO_CATEGORY(failure->sqlerrcode) == ERRCODE_DATA_EXCEPTION &&
+		differences[0] != '\0')
+	{
+		failure->detail = pnstrdup(differences, strlen(differences) - 1);
+		failure->hint = "Give the subscriber's column the publisher's type with ALTER TABLE.";
+	}
+	remote_raise(failure, doing);
+}

@@ -1,0 +1,45 @@
+/*
+ * channel.h
+ *	  The link from the log reader to the queue writer.
+ */
+#ifndef REPLICATE_CHANNEL_H
+#define REPLICATE_CHANNEL_H
+
+#include "access/xlogdefs.h"
+#include "postmaster/bgworker.h"
+#include "storage/dsm.h"
+
+#include "format/bytes.h"
+
+typedef enum MessageKind
+{
+	MESSAGE_NEW_SLOT,	  /* starts at lsn; the body says why the last one is gone, if one was */
+	MESSAGE_TRANSACTIONS, /* the body is a frame */
+	MESSAGE_PIECE,		  /* likewise */
+	MESSAGE_STREAM_END,
+	MESSAGE_PROGRESS, /* every commit up to lsn has been sent */
+	MESSAGE_WATERMARK /* the same, and worth storing */
+} MessageKind;
+
+typedef struct Message
+{
+	MessageKind kind;
+	int piece;
+	int64 stream;
+	XLogRecPtr lsn;
+} Message;
+
+/* In the queue writer */
+extern dsm_handle channel_create(XLogRecPtr watermark);
+extern void channel_watch_sender(BackgroundWorkerHandle *sender);
+extern bool channel_receive(Message *message, Bytes *body);
+extern void channel_set_durable(XLogRecPtr watermark);
+
+/* In the log reader */
+extern void channel_attach(dsm_handle handle);
+extern bool channel_is_attached(void);
+extern void channel_send(Message message, Bytes head, Bytes rest, bool urgent);
+extern XLogRecPtr channel_durable(void);
+extern void channel_store_error(const ErrorData *error);
+
+#endif

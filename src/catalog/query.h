@@ -1,0 +1,41 @@
+/*
+ * query.h
+ *	  Statements on the extension's own tables.
+ */
+#ifndef REPLICATE_QUERY_H
+#define REPLICATE_QUERY_H
+
+#include "access/xlogdefs.h"
+
+#define EXTENSION_NAME "replicate"
+
+/* A result as text, in the memory context of whoever asked. */
+typedef struct Rows
+{
+	int count;
+	int ncolumns;
+	char **names;
+	char **values;
+} Rows;
+
+/* Builds the last two arguments of a function that takes text parameters. */
+#define PARAMETERS(...) \
+	(int) lengthof(((const char *[]){__VA_ARGS__})), ((const char *[]){__VA_ARGS__})
+#define NO_PARAMETERS 0, NULL
+
+extern bool catalog_begin(void);
+extern void catalog_end(bool began);
+extern bool catalog_is_installed(void);
+extern Oid catalog_relid(const char *table);
+extern Rows *catalog_query(const char *sql, int nparameters, const char *const *parameters);
+
+extern char *rows_text(const Rows *rows, int row, const char *column);
+extern int64 rows_integer(const Rows *rows, int row, const char *column);
+extern bool rows_boolean(const Rows *rows, int row, const char *column);
+extern XLogRecPtr rows_lsn(const Rows *rows, int row, const char *column);
+
+extern char *integer_to_text(int64 value);
+extern char *lsn_to_text(XLogRecPtr lsn);
+extern XLogRecPtr lsn_from_text(const char *text);
+
+#endif

@@ -1,0 +1,47 @@
+/*
+ * subscription.h
+ *	  Subscriptions, their articles and their durable state.
+ */
+#ifndef REPLICATE_SUBSCRIPTION_H
+#define REPLICATE_SUBSCRIPTION_H
+
+#include "nodes/pg_list.h"
+
+#include "catalog/query.h"
+
+typedef struct Article
+{
+	int64 id;
+	Oid relid;
+	char *target; /* qualified and quoted name on the subscriber */
+} Article;
+
+typedef struct Subscription
+{
+	int32 id;
+	char *name;
+	char *token; /* names it on the subscriber, where ids of several publishers meet */
+	int32 publication;
+	char *dsn;
+	bool needs_password;
+	bool repairs_conflicts;
+	bool is_runnable;
+	bool has_error;
+	bool has_connection_error; /* which connecting is enough to clear */
+	bool has_position;		   /* the subscriber has been known to hold one */
+	int64 epoch;
+	List *articles;
+	int64 articles_stamp; /* differs whenever the articles do */
+} Subscription;
+
+extern Subscription *subscription_load(int32 id);
+extern void subscription_watch(void);
+extern bool subscription_is_stale(void);
+
+extern void subscription_store_position(int32 id, XLogRecPtr durable_lsn);
+extern void subscription_store_ready(const Subscription *subscription, bool ready);
+extern void subscription_store_error(int32 id, const ErrorData *error, bool stop);
+extern void subscription_clear_error(int32 id);
+extern char *error_summary(const ErrorData *error);
+
+#endif

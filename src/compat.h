@@ -1,0 +1,43 @@
+/*
+ * compat.h
+ *	  Gives older servers the newest server's API.  Every version test is here.
+ */
+#ifndef REPLICATE_COMPAT_H
+#define REPLICATE_COMPAT_H
+
+#include "access/transam.h"
+#include "replication/slot.h"
+
+#if PG_VERSION_NUM < 150000
+#error "replicate needs PostgreSQL 15 or later"
+#endif
+
+#if PG_VERSION_NUM >= 160000
+#include "varatt.h"
+#define slot_is_invalidated(slot) ((slot)->data.invalidated != RS_INVAL_NONE)
+#else
+#define slot_is_invalidated(slot) XLogRecPtrIsInvalid((slot)->data.restart_lsn)
+#endif
+
+#if PG_VERSION_NUM >= 170000
+#define decoded_tuple(tuple) (tuple)
+#else
+#define decoded_tuple(buffer) ((buffer) ? &(buffer)->tuple : NULL)
+#define ReplicationSlotCreate(name, db_specific, persistency, two_phase, failover, synced) \
+	ReplicationSlotCreate(name, db_specific, persistency, two_phase)
+
+static inline FullTransactionId
+FullTransactionIdFromAllowableAt(FullTransactionId next, TransactionId xid)
+{
+	uint32 age = XidFromFullTransactionId(next) - xid;
+
+	return FullTransactionIdFromU64(U64FromFullTransactionId(next) - age);
+}
+#endif
+
+#if PG_VERSION_NUM < 180000
+#define pg_noreturn _Noreturn
+#define ReplicationSlotAcquire(name, nowait, error_if_invalid) ReplicationSlotAcquire(name, nowait)
+#endif
+
+#endif

@@ -1,0 +1,182 @@
+/*
+ * frame.c
+ *	  Frames: the unit in which changes travel and are stored.
+ *
+ * A frame opens with the shapes of the tables that it mentions, so it can be read alone.  What
+ * follows is either whole transactions in commit order or, in a piece of a large transaction,
+ * bare changes.  Pieces are staged before the outcome is known; the commit then appears among the
+ * whole transactions, with a manifest in place of its changes.
+ *
+ *	frame		count, sized shape ..., then transaction ... or change ...
+ *	transaction	lsn, xid, commit time, staged flag, sized (change ... or manifest)
+ *	change		operation, shape index, has-old-row flag, [old row], [new row]
+ *
+ * Any change to this, or to shapes, rows or values, needs a new FRAME_FORMAT.
+ */
+#include "postgres.h"
+
+#include "format/frame.h"
+
+/* A buffer that one huge value has stretched is given back. */
+#define KEPT_BUFFER_SIZE (8 * 1024 * 1024)
+
+void
+bytes_report_damage(void)
+{
+	ereport(ERROR, errcode(ERRCODE_DATA_CORRUPTED), errmsg("the distribution queue is damaged"));
+}
+
+void
+frame_init_builder(FrameBuilder *builder)
+{
+	initStringInfo(&builder->shapes);
+	initStringInfo(&builder->records);
+	frame_reset_builder(builder);
+}
+
+void
+frame_reset_builder(FrameBuilder *builder)
+{
+	if (builder->records.maxlen > KEPT_BUFFER_SIZE)
+	{
+		builder->records.data = repalloc(builder->records.data, KEPT_BUFFER_SIZE);
+		builder->records.maxlen = KEPT_BUFFER_SIZE;
+	}
+	resetStringInfo(&builder->records);
+	resetStringInfo(&builder->shapes);
+	bytes_put32(&builder->shapes, 0);
+	builder->nshapes = 0;
+}
+
+/* Returns the index by which changes refer to the shape. */
+int
+frame_add_shape(FrameBuilder *builder, Bytes shape)
+{
+	bytes_put_sized(&builder->shapes, shape.data, shape.size);
+	return builder->nshapes++;
+}
+
+/* Returns what goes before the builder's records, or any run of them, to make a frame. */
+Bytes
+frame_head(FrameBuilder *builder)
+{
+	bytes_store32(builder->shapes.data, builder->nshapes);
+	return bytes_of(&builder->shapes);
+}
+
+/* Returns the offset of the body, which the caller appends and ends with bytes_end_sized(). */
+int
+frame_begin_transaction(FrameBuilder *builder, const Position *position, bool staged)
+{
+	bytes_put64(&builder->records, position->lsn);
+	bytes_put64(&builder->records, position->xid);
+	bytes_put64(&builder->records, position->committed_at);
+	bytes_put8(&builder->records, staged);
+	return bytes_begin_sized(&builder->records);
+}
+
+void
+frame_put_manifest(FrameBuilder *builder, const Manifest *manifest)
+{
+	StringInfo out = &builder->records;
+
+	bytes_put64(out, manifest->stream);
+	bytes_put32(out, manifest->pieces);
+	bytes_put64(out, manifest->bytes);
+	bytes_put32(out, manifest->nundone);
+	for (int i = 0; i < manifest->nundone; i++)
+	{
+		bytes_put64(out, manifest->undone[i].first);
+		bytes_put64(out, manifest->undone[i].end);
+	}
+	bytes_put32(out, manifest->ncounts);
+	for (int i = 0; i < manifest->ncounts; i++)
+	{
+		bytes_put32(out, manifest->counts[i].shape);
+		bytes_put64(out, manifest->counts[i].commands);
+	}
+}
+
+/* The caller appends the rows. */
+void
+frame_begin_change(FrameBuilder *builder, Operation operation, int shape, bool has_old_row)
+{
+	bytes_put8(&builder->records, operation);
+	bytes_put32(&builder->records, shape);
+	bytes_put8(&builder->records, has_old_row);
+}
+
+/* The frame, and all that is read from it, points into encoded. */
+void
+frame_open(Frame *frame, Bytes encoded)
+{
+	frame->nshapes = bytes_take_count(&encoded);
+	frame->shapes = palloc(frame->nshapes * sizeof(Bytes));
+	for (int i = 0; i < frame->nshapes; i++)
+		frame->shapes[i] = bytes_take_sized(&encoded);
+	frame->records = encoded;
+}
+
+bool
+frame_next_transaction(Frame *frame, FrameTransaction *transaction)
+{
+	Bytes *source = &frame->records;
+
+	if (source->size == 0)
+		return false;
+	transaction->position.lsn = bytes_take64(source);
+	transaction->position.xid = bytes_take64(source);
+	transaction->position.committed_at = (TimestampTz) bytes_take64(source);
+	transaction->staged = bytes_take8(source) != 0;
+	transaction->body = bytes_take_sized(source);
+	return true;
+}
+
+static inline int
+take_shape_index(const Frame *frame, Bytes *source)
+{
+	uint32 index = bytes_take32(source);
+
+	if (index >= (uint32) frame->nshapes)
+		bytes_report_damage();
+	return (int) index;
+}
+
+void
+frame_read_manifest(const Frame *frame, Bytes body, Manifest *manifest)
+{
+	manifest->stream = (int64) bytes_take64(&body);
+	manifest->pieces = (int) bytes_take32(&body);
+	manifest->bytes = bytes_take64(&body);
+	manifest->nundone = bytes_take_count(&body);
+	manifest->undone = palloc(manifest->nundone * sizeof(UndoneRange));
+	for (int i = 0; i < manifest->nundone; i++)
+	{
+		manifest->undone[i].first = bytes_take64(&body);
+		manifest->undone[i].end = bytes_take64(&body);
+	}
+	manifest->ncounts = bytes_take_count(&body);
+	manifest->counts = palloc(manifest->ncounts * sizeof(ShapeCount));
+	for (int i = 0; i < manifest->ncounts; i++)
+	{
+		manifest->counts[i].shape = take_shape_index(frame, &body);
+		manifest->counts[i].commands = bytes_take64(&body);
+	}
+}
+
+/* Reads from a transaction's body or a piece's records.  The rows still need row_check(). */
+bool
+frame_next_change(const Frame *frame, Bytes *changes, FrameChange *change)
+{
+	if (changes->size == 0)
+		return false;
+	change->operation = bytes_take8(changes);
+	change->shape = take_shape_index(frame, changes);
+	change->old_row = bytes_take8(changes) ? row_take(changes) : NULL;
+	change->new_row = NULL;
+	if (change->operation == OPERATION_INSERT || change->operation == OPERATION_UPDATE)
+		change->new_row = row_take(changes);
+	else if (change->operation != (change->old_row ? OPERATION_DELETE : OPERATION_TRUNCATE))
+		bytes_report_damage();
+	return true;
+}

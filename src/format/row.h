@@ -1,0 +1,54 @@
+/*
+ * row.h
+ *	  Rows: made from tuples, and taken apart again.
+ */
+#ifndef REPLICATE_ROW_H
+#define REPLICATE_ROW_H
+
+#include "access/htup.h"
+#include "access/tupdesc.h"
+
+#include "format/shape.h"
+#include "format/value.h"
+
+/* Points at a 32-bit size, which is followed by one value for each column of the shape. */
+typedef const char *Row;
+
+typedef struct RowEncoder
+{
+	Shape *shape;
+	AttrNumber *attnums;
+	ValueEncoder *encoders;
+	bool logs_whole_row; /* REPLICA IDENTITY FULL */
+
+	/* The tuple to encode, by attribute */
+	Datum *datums;
+	bool *nulls;
+} RowEncoder;
+
+extern RowEncoder *row_create_encoder(Relation relation, List *publications);
+extern void row_encode(RowEncoder *encoder, StringInfo out);
+extern void row_encode_old(RowEncoder *encoder, TupleDesc descriptor, HeapTuple tuple,
+						   StringInfo out);
+extern void row_encode_new(RowEncoder *encoder, TupleDesc descriptor, HeapTuple tuple,
+						   int old_row_offset, StringInfo out);
+
+extern bool row_check(Row row, int ncolumns);
+extern Bytes row_value_at(Row row, int column);
+extern void row_split(Row row, int ncolumns, Bytes *values);
+extern Row row_merge(Row newer, Row older, int ncolumns);
+extern char *row_as_json(const Shape *shape, Row row, bool key_only);
+
+static inline Row
+row_take(Bytes *source)
+{
+	return bytes_take_sized(source).data - sizeof(uint32);
+}
+
+static inline Bytes
+row_values(Row row)
+{
+	return (Bytes){row + sizeof(uint32), (int) bytes_load32(row)};
+}
+
+#endif

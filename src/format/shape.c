@@ -1,0 +1,179 @@
+/*
+ * shape.c
+ *	  The description of a published table that travels with its rows.
+ *
+ * This runs during decoding too, so it reads the caches only and locks no index.
+ */
+#include "postgres.h"
+
+#include "access/htup_details.h"
+#include "catalog/pg_index.h"
+#include "utils/builtins.h"
+#include "utils/lsyscache.h"
+#include "utils/rel.h"
+#include "utils/syscache.h"
+
+#include "format/shape.h"
+#include "format/value.h"
+
+/* Returns the columns of an index that identifies every row at every moment, else NULL. */
+static Bitmapset *
+identifying_columns(Relation relation, Oid index_id)
+{
+	HeapTuple tuple = SearchSysCache1(INDEXRELID, ObjectIdGetDatum(index_id));
+	Form_pg_index index;
+	Bitmapset *columns = NULL;
+	bool identifies;
+
+	if (!HeapTupleIsValid(tuple))
+		elog(ERROR, "cache lookup failed for index %u", index_id);
+	index = (Form_pg_index) GETSTRUCT(tuple);
+	identifies = index->indisunique && index->indimmediate && index->indisvalid &&
+				 !index->indisexclusion && heap_attisnull(tuple, Anum_pg_index_indpred, NULL);
+	for (int i = 0; identifies && i < index->indnkeyatts; i++)
+	{
+		AttrNumber attnum = index->indkey.values[i];
+
+		identifies = attnum > 0 && TupleDescAttr(relation->rd_att, attnum - 1)->attnotnull;
+		columns = bms_add_member(columns, attnum);
+	}
+	ReleaseSysCache(tuple);
+	return identifies ? columns : NULL;
+}
+
+/* Returns the index whose columns are the table's key, or InvalidOid. */
+Oid
+shape_key_index(Relation relation)
+{
+	List *candidates = RelationGetIndexList(relation);
+	ListCell *cell;
+
+	if (relation->rd_rel->relreplident != REPLICA_IDENTITY_FULL)
+		return RelationGetReplicaIndex(relation);
+
+	/* The whole old row is logged, so any key will do. */
+	if (OidIsValid(relation->rd_pkindex))
+		candidates = lcons_oid(relation->rd_pkindex, candidates);
+	foreach(cell, candidates)
+		if (identifying_columns(relation, lfirst_oid(cell)) != NULL)
+			return lfirst_oid(cell);
+	return InvalidOid;
+}
+
+static bool
+is_stored(Form_pg_attribute attribute)
+{
+	return !attribute->attisdropped &&
+		   (!attribute->attgenerated || attribute->attgenerated == ATTRIBUTE_GENERATED_STORED);
+}
+
+/* Describes a table.  attnums, with room for all attributes, receives each column's number. */
+Shape *
+shape_of_relation(Relation relation, List *publications, AttrNumber *attnums)
+{
+	TupleDesc descriptor = RelationGetDescr(relation);
+	Shape *shape = palloc0(sizeof(Shape));
+	Oid key_index = shape_key_index(relation);
+	Bitmapset *key = OidIsValid(key_index) ? identifying_columns(relation, key_index) : NULL;
+
+	shape->relid = RelationGetRelid(relation);
+	shape->publications = publications;
+	shape->name = quote_qualified_identifier(get_namespace_name(RelationGetNamespace(relation)),
+											 RelationGetRelationName(relation));
+	if (key != NULL)
+		shape->identity = IDENTITY_KEY;
+	else if (relation->rd_rel->relreplident == REPLICA_IDENTITY_FULL)
+		shape->identity = IDENTITY_WHOLE_ROW;
+	else
+		shape->identity = IDENTITY_NONE;
+
+	shape->columns = palloc0(descriptor->natts * sizeof(ShapeColumn));
+	for (int i = 0; i < descriptor->natts; i++)
+	{
+		Form_pg_attribute attribute = TupleDescAttr(descriptor, i);
+		ShapeColumn *column = &shape->columns[shape->ncolumns];
+
+		if (!is_stored(attribute))
+			continue;
+		attnums[shape->ncolumns++] = attribute->attnum;
+		column->name = pstrdup(NameStr(attribute->attname));
+		column->declared_type = format_type_with_typemod(attribute->atttypid, attribute->atttypmod);
+		column->typmod = attribute->atttypmod;
+		column->binary_type =
+			value_binary_type(getBaseTypeAndTypmod(attribute->atttypid, &column->typmod));
+		column->is_key = key == NULL || bms_is_member(attribute->attnum, key);
+	}
+	return shape;
+}
+
+Bytes
+shape_encode(const Shape *shape)
+{
+	StringInfoData out;
+	ListCell *cell;
+
+	initStringInfo(&out);
+	bytes_put32(&out, shape->relid);
+	bytes_put32(&out, list_length(shape->publications));
+	foreach(cell, shape->publications)
+		bytes_put32(&out, lfirst_int(cell));
+	bytes_put_string(&out, shape->name);
+	bytes_put8(&out, shape->identity);
+	bytes_put32(&out, shape->ncolumns);
+	for (int i = 0; i < shape->ncolumns; i++)
+	{
+		const ShapeColumn *column = &shape->columns[i];
+
+		bytes_put_string(&out, column->name);
+		bytes_put_string(&out, column->declared_type);
+		bytes_put32(&out, column->binary_type);
+		bytes_put32(&out, column->typmod);
+		bytes_put8(&out, column->is_key);
+	}
+	return bytes_of(&out);
+}
+
+static List *
+take_publications(Bytes *source)
+{
+	List *publications = NIL;
+
+	for (int count = bytes_take_count(source); count > 0; count--)
+		publications = lappend_int(publications, (int) bytes_take32(source));
+	return publications;
+}
+
+Shape *
+shape_decode(Bytes encoded)
+{
+	Shape *shape = palloc0(sizeof(Shape));
+
+	shape->relid = bytes_take32(&encoded);
+	shape->publications = take_publications(&encoded);
+	shape->name = bytes_take_string(&encoded);
+	shape->identity = bytes_take8(&encoded);
+	shape->ncolumns = bytes_take_count(&encoded);
+	if (shape->ncolumns > MaxHeapAttributeNumber)
+		bytes_report_damage();
+	shape->columns = palloc0(shape->ncolumns * sizeof(ShapeColumn));
+	for (int i = 0; i < shape->ncolumns; i++)
+	{
+		ShapeColumn *column = &shape->columns[i];
+
+		column->name = bytes_take_string(&encoded);
+		column->declared_type = bytes_take_string(&encoded);
+		column->binary_type = bytes_take32(&encoded);
+		column->typmod = (int32) bytes_take32(&encoded);
+		column->is_key = bytes_take8(&encoded) != 0;
+		if (column->binary_type != value_binary_type(column->binary_type))
+			bytes_report_damage();
+	}
+	return shape;
+}
+
+List *
+shape_decode_publications(Bytes encoded)
+{
+	bytes_take32(&encoded);
+	return take_publications(&encoded);
+}

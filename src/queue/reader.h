@@ -1,0 +1,32 @@
+/*
+ * reader.h
+ *	  Reading the queue by position.
+ */
+#ifndef REPLICATE_READER_H
+#define REPLICATE_READER_H
+
+#include "format/tally.h"
+#include "queue/store.h"
+
+typedef enum PositionVerdict
+{
+	POSITION_IN_QUEUE,
+	POSITION_BEYOND_HEAD,
+	POSITION_LOST,	 /* what follows it has been trimmed, or was never captured */
+	POSITION_FOREIGN /* the queue covers that LSN, and no such commit is there */
+} PositionVerdict;
+
+typedef struct Backlog
+{
+	int64 transactions;
+	int64 commands;
+	TimestampTz oldest_commit; /* zero if there is none */
+} Backlog;
+
+extern bool queue_read_head(QueueRow *row);
+extern bool queue_read_after(XLogRecPtr lsn, Frame *frame);
+extern void queue_read_piece(int64 stream, int piece, Frame *frame);
+extern PositionVerdict queue_check_position(const Position *position);
+extern bool queue_measure_backlog(XLogRecPtr lsn, int32 publication, Backlog *backlog);
+
+#endif

@@ -1,0 +1,180 @@
+/*
+ * store.c
+ *	  Rows of the queue's segment tables.
+ *
+ * These run once per delivered batch, and the tables are never analyzed, so they use the index
+ * directly and not the planner.
+ */
+#include "postgres.h"
+
+#include <lz4.h>
+
+#include "access/genam.h"
+#include "access/htup_details.h"
+#include "access/table.h"
+#include "catalog/indexing.h"
+#include "utils/fmgroids.h"
+#include "utils/memutils.h"
+#include "utils/pg_lsn.h"
+#include "utils/rel.h"
+#include "utils/snapmgr.h"
+#include "utils/timestamp.h"
+
+#include "catalog/query.h"
+#include "queue/store.h"
+
+/* In the order of sql/queue.sql */
+enum
+{
+	COLUMN_STREAM,
+	COLUMN_ORDINAL,
+	COLUMN_AFTER_LSN,
+	COLUMN_LAST_XID,
+	COLUMN_LAST_COMMIT,
+	COLUMN_FORMAT,
+	COLUMN_RAW_SIZE,
+	COLUMN_TOTALS,
+	COLUMN_PAYLOAD,
+	QUEUE_COLUMNS
+};
+
+static Relation
+open_segment(int segment, LOCKMODE mode)
+{
+	char name[NAMEDATALEN];
+	Relation relation;
+	Oid relid;
+
+	snprintf(name, sizeof(name), "queue_%d", segment);
+	relid = catalog_relid(name);
+	relation = OidIsValid(relid) ? try_table_open(relid, mode) : NULL;
+	if (relation == NULL || RelationGetNumberOfAttributes(relation) != QUEUE_COLUMNS)
+		ereport(ERROR, errcode(ERRCODE_UNDEFINED_TABLE),
+				errmsg("queue table \"%s\" is missing or has been altered", name));
+	return relation;
+}
+
+static bytea *
+pack(Bytes frame)
+{
+	int bound = Min(LZ4_compressBound(frame.size), (int) MaxAllocSize - VARHDRSZ);
+	bytea *packed = palloc(VARHDRSZ + bound);
+	int size = LZ4_compress_default(frame.data, VARDATA(packed), frame.size, bound);
+
+	if (size <= 0)
+		ereport(ERROR, errcode(ERRCODE_PROGRAM_LIMIT_EXCEEDED),
+				errmsg("a change of %d bytes is too large for the queue", frame.size));
+	SET_VARSIZE(packed, VARHDRSZ + size);
+	return packed;
+}
+
+static Bytes
+unpack(Datum payload, int raw_size)
+{
+	bytea *packed = DatumGetByteaPP(payload);
+	char *frame;
+
+	if (raw_size < 0 || !AllocSizeIsValid(raw_size))
+		bytes_report_damage();
+	frame = palloc(raw_size);
+	if (LZ4_decompress_safe(VARDATA_ANY(packed), frame, VARSIZE_ANY_EXHDR(packed), raw_size) !=
+		raw_size)
+		bytes_report_damage();
+	if ((Pointer) packed != DatumGetPointer(payload))
+		pfree(packed);
+	return (Bytes){frame, raw_size};
+}
+
+static bytea *
+to_bytea(Bytes bytes)
+{
+	bytea *result = palloc(VARHDRSZ + bytes.size);
+
+	SET_VARSIZE(result, VARHDRSZ + bytes.size);
+	if (bytes.size > 0)
+		memcpy(VARDATA(result), bytes.data, bytes.size);
+	return result;
+}
+
+/* Leaks into the current memory context. */
+void
+store_insert(int segment, const QueueRow *row)
+{
+	Relation relation = open_segment(segment, RowExclusiveLock);
+	bool nulls[QUEUE_COLUMNS] = {0};
+	Datum values[QUEUE_COLUMNS] = {
+		[COLUMN_STREAM] = Int64GetDatum(row->stream),
+		[COLUMN_ORDINAL] = Int64GetDatum(row->ordinal),
+		[COLUMN_AFTER_LSN] = LSNGetDatum(row->after),
+		[COLUMN_LAST_XID] = UInt64GetDatum(row->last.xid),
+		[COLUMN_LAST_COMMIT] = TimestampTzGetDatum(row->last.committed_at),
+		[COLUMN_FORMAT] = Int16GetDatum(FRAME_FORMAT),
+		[COLUMN_RAW_SIZE] = Int32GetDatum(row->frame.size),
+		[COLUMN_TOTALS] = PointerGetDatum(to_bytea(row->totals)),
+		[COLUMN_PAYLOAD] = PointerGetDatum(pack(row->frame)),
+	};
+
+	PushActiveSnapshot(GetTransactionSnapshot());
+	CatalogTupleInsert(relation, heap_form_tuple(RelationGetDescr(relation), values, nulls));
+	PopActiveSnapshot();
+	table_close(relation, NoLock);
+}
+
+static void
+read_tuple(Relation relation, HeapTuple tuple, bool with_frame, QueueRow *row)
+{
+	Datum values[QUEUE_COLUMNS];
+	bool nulls[QUEUE_COLUMNS];
+	bytea *totals;
+
+	heap_deform_tuple(tuple, RelationGetDescr(relation), values, nulls);
+	if (DatumGetInt16(values[COLUMN_FORMAT]) != FRAME_FORMAT)
+		ereport(ERROR, errcode(ERRCODE_FEATURE_NOT_SUPPORTED),
+				errmsg("the distribution queue holds format %d, but this library reads format %d",
+					   DatumGetInt16(values[COLUMN_FORMAT]), FRAME_FORMAT),
+				errhint("Install the release of replicate that wrote the queue."));
+	row->stream = DatumGetInt64(values[COLUMN_STREAM]);
+	row->ordinal = DatumGetInt64(values[COLUMN_ORDINAL]);
+	row->after = DatumGetLSN(values[COLUMN_AFTER_LSN]);
+	row->last.lsn = row->ordinal;
+	row->last.xid = DatumGetUInt64(values[COLUMN_LAST_XID]);
+	row->last.committed_at = DatumGetTimestampTz(values[COLUMN_LAST_COMMIT]);
+	totals = DatumGetByteaPCopy(values[COLUMN_TOTALS]);
+	row->totals = (Bytes){VARDATA(totals), (int) VARSIZE(totals) - VARHDRSZ};
+	row->frame = (Bytes){0};
+	if (with_frame)
+		row->frame = unpack(values[COLUMN_PAYLOAD], DatumGetInt32(values[COLUMN_RAW_SIZE]));
+}
+
+/* Finds the nearest row whose ordinal compares so with the given one, in the active snapshot. */
+bool
+store_fetch(int segment, int64 stream, StrategyNumber strategy, int64 ordinal, bool with_frame,
+			QueueRow *row)
+{
+	static const RegProcedure comparisons[] = {
+		[BTLessEqualStrategyNumber] = F_INT8LE,
+		[BTEqualStrategyNumber] = F_INT8EQ,
+		[BTGreaterEqualStrategyNumber] = F_INT8GE,
+	};
+	Relation relation = open_segment(segment, AccessShareLock);
+	Relation index = index_open(linitial_oid(RelationGetIndexList(relation)), AccessShareLock);
+	ScanKeyData keys[2];
+	SysScanDesc scan;
+	HeapTuple tuple;
+
+	ScanKeyInit(&keys[0], COLUMN_STREAM + 1, BTEqualStrategyNumber, F_INT8EQ,
+				Int64GetDatum(stream));
+	ScanKeyInit(&keys[1], COLUMN_ORDINAL + 1, strategy, comparisons[strategy],
+				Int64GetDatum(ordinal));
+	scan = systable_beginscan_ordered(relation, index, GetActiveSnapshot(), lengthof(keys), keys);
+	tuple = systable_getnext_ordered(
+		scan, strategy == BTLessEqualStrategyNumber ? BackwardScanDirection : ForwardScanDirection);
+	if (tuple != NULL)
+		read_tuple(relation, tuple, with_frame, row);
+	systable_endscan_ordered(scan);
+
+	/* Not kept to the end of the transaction, which may be a user's and hold up the cleanup. */
+	index_close(index, AccessShareLock);
+	table_close(relation, AccessShareLock);
+	return tuple != NULL;
+}

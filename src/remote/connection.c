@@ -1,0 +1,442 @@
+/*
+ * connection.c
+ *	  Connections to a subscriber.
+ *
+ * Nothing here blocks in libpq: every wait is on the latch as well, so that a hung network cannot
+ * hold up a cancel or a shutdown.  Connections and results belong to the memory context in which
+ * they were made, so errors leak neither.
+ */
+#include "postgres.h"
+
+#include "mb/pg_wchar.h"
+#include "miscadmin.h"
+#include "storage/fd.h"
+#include "storage/latch.h"
+#include "utils/builtins.h"
+#include "utils/timestamp.h"
+#include "utils/wait_event.h"
+
+#include "format/value.h"
+#include "remote/connection.h"
+
+/* The user's connection string overrides these. */
+static const Setting connection_defaults[] = {
+	{"fallback_application_name", "replicate"},
+	{"connect_timeout", "10"},
+	{"keepalives_idle", "20"},
+	{"keepalives_interval", "5"},
+	{"keepalives_count", "6"},
+};
+
+/* Whatever the subscriber's own settings say, our sessions run under these. */
+static const Setting session_settings[] = {
+	{"check_function_bodies", "off"},
+	{"client_connection_check_interval", "1000"},
+	{"client_min_messages", "error"},
+	{"default_transaction_isolation", "read committed"},
+	{"default_transaction_read_only", "off"},
+	{"idle_in_transaction_session_timeout", "0"},
+	{"idle_session_timeout", "0"},
+	{"jit", "off"},
+	{"lock_timeout", "0"},
+	{"row_security", "off"},
+	{"statement_timeout", "0"},
+	{"synchronous_commit", "off"},
+	{"transaction_timeout", "0"},
+	{NULL, NULL},
+};
+
+/* Waits for the socket, the latch or the timeout (-1: none), and says if the socket is ready. */
+static bool
+wait_for_socket(const Remote *remote, int socket_events, long timeout_ms)
+{
+	int events = WL_LATCH_SET | WL_EXIT_ON_PM_DEATH | (timeout_ms >= 0 ? WL_TIMEOUT : 0);
+
+	events = WaitLatchOrSocket(MyLatch, events | socket_events, PQsocket(remote->connection),
+							   timeout_ms, PG_WAIT_EXTENSION);
+	if (events & WL_LATCH_SET)
+	{
+		ResetLatch(MyLatch);
+		CHECK_FOR_INTERRUPTS();
+	}
+	return (events & socket_events) != 0;
+}
+
+static void
+close_connection(void *argument)
+{
+	PQfinish(((Remote *) argument)->connection);
+	ReleaseExternalFD();
+}
+
+static void
+free_options(void *options)
+{
+	PQconninfoFree(options);
+}
+
+static void
+clear_result(void *result)
+{
+	PQclear(result);
+}
+
+static void
+free_with_context(MemoryContextCallbackFunction function, void *object)
+{
+	MemoryContextCallback *callback = palloc(sizeof(MemoryContextCallback));
+
+	callback->func = function;
+	callback->arg = object;
+	MemoryContextRegisterResetCallback(CurrentMemoryContext, callback);
+}
+
+static PQconninfoOption *
+parse_dsn(const char *dsn)
+{
+	PQconninfoOption *options = PQconninfoParse(dsn, NULL);
+
+	/* libpq's own message may quote the password. */
+	if (options == NULL)
+		ereport(ERROR, errcode(ERRCODE_INVALID_PARAMETER_VALUE),
+				errmsg("invalid connection string"),
+				errhint("Write it as \"host=... dbname=... user=...\" or as "
+						"\"postgresql://user@host/dbname\"."));
+	free_with_context(free_options, options);
+	return options;
+}
+
+/* Returns NULL if the option is not set. */
+static const char *
+option_value(const PQconninfoOption *options, const char *keyword)
+{
+	for (; options->keyword != NULL; options++)
+		if (strcmp(options->keyword, keyword) == 0)
+			return options->val != NULL && options->val[0] != '\0' ? options->val : NULL;
+	return NULL;
+}
+
+/* Returns the connection string in keyword form, without its secrets. */
+char *
+remote_redact(const char *dsn)
+{
+	StringInfoData out;
+
+	initStringInfo(&out);
+	for (const PQconninfoOption *option = parse_dsn(dsn); option->keyword != NULL; option++)
+		if (option->val != NULL && option->dispchar[0] == '\0')
+			appendStringInfo(&out, "%s%s=%s", out.len > 0 ? " " : "", option->keyword, option->val);
+	return out.data;
+}
+
+static PGconn *
+start_connection(const char *dsn)
+{
+	const char *keywords[lengthof(connection_defaults) + 3] = {0};
+	const char *values[lengthof(connection_defaults) + 3] = {0};
+	size_t count;
+
+	for (count = 0; count < lengthof(connection_defaults); count++)
+	{
+		keywords[count] = connection_defaults[count].name;
+		values[count] = connection_defaults[count].value;
+	}
+	keywords[count] = "dbname";
+	values[count++] = dsn;
+	keywords[count] = "client_encoding";
+	values[count] = GetDatabaseEncodingName();
+	return PQconnectStartParams(keywords, values, true);
+}
+
+pg_noreturn static void
+report_connect_failure(const char *reason)
+{
+	ereport(ERROR, errcode(ERRCODE_SQLCLIENT_UNABLE_TO_ESTABLISH_SQLCONNECTION),
+			errmsg("could not connect to the subscriber: %s", reason),
+			errhint("Check that the subscriber is running, that the host, port, database, user and "
+					"password in the connection string are right, and that its pg_hba.conf admits "
+					"this server."));
+}
+
+/* libpq leaves connect_timeout to those who poll. */
+static TimestampTz
+connect_deadline(PGconn *connection)
+{
+	PQconninfoOption *options = PQconninfo(connection);
+	const char *timeout;
+	int seconds;
+
+	free_with_context(free_options, options);
+	timeout = options ? option_value(options, "connect_timeout") : NULL;
+	seconds = timeout ? pg_strtoint32(timeout) : 0;
+	return seconds > 0 ? GetCurrentTimestamp() + seconds * USECS_PER_SEC : DT_NOEND;
+}
+
+static void
+complete_connection(Remote *remote)
+{
+	PGconn *connection = remote->connection;
+	PostgresPollingStatusType status = PGRES_POLLING_WRITING;
+	TimestampTz deadline = connect_deadline(connection);
+
+	while (status != PGRES_POLLING_OK)
+	{
+		int event = status == PGRES_POLLING_READING ? WL_SOCKET_READABLE : WL_SOCKET_WRITEABLE;
+		long remaining = TimestampDifferenceMilliseconds(GetCurrentTimestamp(), deadline);
+
+		if (PQstatus(connection) == CONNECTION_BAD)
+			report_connect_failure(pchomp(PQerrorMessage(connection)));
+		if (remaining == 0)
+			report_connect_failure(psprintf("timeout expired for %s, port %s", PQhost(connection),
+											PQport(connection)));
+		if (wait_for_socket(remote, event, remaining))
+			status = PQconnectPoll(connection);
+	}
+	remote_check_sent(remote, PQsetnonblocking(connection, true) == 0);
+}
+
+static void
+append_settings(StringInfo sql, const Setting *settings)
+{
+	for (; settings->name != NULL; settings++)
+		appendStringInfo(sql, "%s('%s', '%s')", sql->data[sql->len - 1] == ')' ? ", " : "",
+						 settings->name, settings->value);
+}
+
+/* Settings that the subscriber's version lacks are passed over. */
+static void
+pin_settings(Remote *remote)
+{
+	StringInfoData sql;
+
+	initStringInfo(&sql);
+	appendStringInfoString(&sql, "SET search_path = pg_catalog, pg_temp;"
+								 "SELECT set_config(name, value, false) FROM (VALUES ");
+	append_settings(&sql, session_settings);
+	append_settings(&sql, value_settings);
+	appendStringInfoString(&sql, ") s(name, value) WHERE current_setting(name, true) IS NOT NULL");
+	remote_run(remote, sql.data);
+}
+
+pg_noreturn static void
+report_missing_password(void)
+{
+	ereport(ERROR, errcode(ERRCODE_S_R_E_PROHIBITED_SQL_STATEMENT_ATTEMPTED),
+			errmsg("password is required"),
+			errdetail("Only superusers may connect with the server's own credentials."),
+			errhint("Put a password into the connection string, and have the subscriber ask for "
+					"it."));
+}
+
+/* needs_password keeps those who are no superusers from borrowing the server's credentials. */
+Remote *
+remote_connect(const char *dsn, bool needs_password)
+{
+	Remote *remote = palloc0(sizeof(Remote));
+
+	if (option_value(parse_dsn(dsn), "password") == NULL && needs_password)
+		report_missing_password();
+
+	ReserveExternalFD();
+	remote->context = CurrentMemoryContext;
+	free_with_context(close_connection, remote);
+	remote->connection = start_connection(dsn);
+	complete_connection(remote);
+	if (needs_password && !PQconnectionUsedPassword(remote->connection))
+		report_missing_password();
+	pin_settings(remote);
+	return remote;
+}
+
+char *
+remote_address(const Remote *remote)
+{
+	PGconn *connection = remote->connection;
+	const char *address = PQhostaddr(connection);
+
+	return psprintf("%s:%s/%s", address[0] != '\0' ? address : PQhost(connection),
+					PQport(connection), PQdb(connection));
+}
+
+int
+remote_version(const Remote *remote)
+{
+	return PQserverVersion(remote->connection);
+}
+
+/* Raises an error unless a libpq call that returns zero on failure has succeeded. */
+void
+remote_check_sent(Remote *remote, int result)
+{
+	if (result <= 0)
+		ereport(ERROR, errcode(ERRCODE_CONNECTION_FAILURE),
+				errmsg("lost the connection to the subscriber: %s",
+					   pchomp(PQerrorMessage(remote->connection))),
+				errhint("Check that the subscriber is running and can be reached."));
+}
+
+/* Sleeps until the latch is set or the time is up, but notices if the subscriber goes away. */
+void
+remote_idle(Remote *remote, long timeout_ms)
+{
+	if (wait_for_socket(remote, WL_SOCKET_READABLE, timeout_ms))
+		remote_check_sent(remote, PQconsumeInput(remote->connection));
+}
+
+/* Reads while it writes, or both sides could wait for the other to drain its buffer. */
+void
+remote_flush(Remote *remote)
+{
+	int unsent;
+
+	while ((unsent = PQflush(remote->connection)) != 0)
+	{
+		remote_check_sent(remote, unsent);
+		if (wait_for_socket(remote, WL_SOCKET_READABLE | WL_SOCKET_WRITEABLE, -1))
+			remote_check_sent(remote, PQconsumeInput(remote->connection));
+	}
+}
+
+/* PQgetResult(), interruptibly.  The caller clears the result. */
+PGresult *
+remote_next_result(Remote *remote)
+{
+	while (PQisBusy(remote->connection))
+		remote_idle(remote, -1);
+	return PQgetResult(remote->connection);
+}
+
+static char *
+copy_field(const PGresult *result, int field)
+{
+	const char *value = PQresultErrorField(result, field);
+
+	return value ? pstrdup(value) : NULL;
+}
+
+RemoteFailure *
+remote_failure_of(Remote *remote, const PGresult *result)
+{
+	RemoteFailure *failure = palloc0(sizeof(RemoteFailure));
+	const char *state = PQresultErrorField(result, PG_DIAG_SQLSTATE);
+
+	failure->sqlerrcode = state ? MAKE_SQLSTATE(state[0], state[1], state[2], state[3], state[4])
+								: ERRCODE_CONNECTION_FAILURE;
+	failure->message = copy_field(result, PG_DIAG_MESSAGE_PRIMARY);
+	failure->detail = copy_field(result, PG_DIAG_MESSAGE_DETAIL);
+	failure->hint = copy_field(result, PG_DIAG_MESSAGE_HINT);
+	failure->constraint = copy_field(result, PG_DIAG_CONSTRAINT_NAME);
+	if (failure->message == NULL)
+		failure->message = pchomp(PQerrorMessage(remote->connection));
+	return failure;
+}
+
+/* Might the same work succeed later without anybody's help? */
+bool
+error_may_pass(int sqlerrcode)
+{
+	switch (ERRCODE_TO_CATEGORY(sqlerrcode))
+	{
+		case ERRCODE_CONNECTION_EXCEPTION:
+			return sqlerrcode != ERRCODE_PROTOCOL_VIOLATION;
+		case ERRCODE_TRANSACTION_ROLLBACK:
+		case ERRCODE_INSUFFICIENT_RESOURCES:
+		case ERRCODE_OPERATOR_INTERVENTION:
+		case ERRCODE_SYSTEM_ERROR:
+			return true;
+		default:
+			return sqlerrcode == ERRCODE_LOCK_NOT_AVAILABLE ||
+				   sqlerrcode == ERRCODE_OBJECT_IN_USE ||
+				   sqlerrcode == ERRCODE_READ_ONLY_SQL_TRANSACTION;
+	}
+}
+
+/* Passes the subscriber's error on.  doing completes "could not", or is NULL. */
+void
+remote_raise(const RemoteFailure *failure, const char *doing)
+{
+	ereport(ERROR, errcode(failure->sqlerrcode ? failure->sqlerrcode : ERRCODE_DATA_EXCEPTION),
+			doing ? errmsg("could not %s on the subscriber: %s", doing, failure->message)
+				  : errmsg("error on the subscriber: %s", failure->message),
+			failure->detail ? errdetail_internal("%s", failure->detail) : 0,
+			failure->hint ? errhint("%s", failure->hint) : 0);
+}
+
+/* Returns the last result of what has been sent outside a pipeline, or raises its error. */
+RemoteRows *
+remote_receive_rows(Remote *remote)
+{
+	RemoteFailure *failure = NULL;
+	PGresult *last = NULL;
+	PGresult *result;
+
+	remote_flush(remote);
+	while ((result = remote_next_result(remote)) != NULL)
+	{
+		free_with_context(clear_result, result);
+		if (PQresultStatus(result) == PGRES_FATAL_ERROR && failure == NULL)
+			failure = remote_failure_of(remote, result);
+		last = result;
+	}
+	if (failure != NULL)
+		remote_raise(failure, NULL);
+	return last;
+}
+
+/* Runs statements without parameters.  This and remote_query() need an empty pipeline. */
+void
+remote_run(Remote *remote, const char *sql)
+{
+	remote_check_sent(remote, PQsendQuery(remote->connection, sql));
+	remote_receive_rows(remote);
+}
+
+RemoteRows *
+remote_query(Remote *remote, const char *sql, int nparameters, const char *const *parameters)
+{
+	remote_check_sent(remote, PQsendQueryParams(remote->connection, sql, nparameters, NULL,
+												parameters, NULL, NULL, 0));
+	return remote_receive_rows(remote);
+}
+
+/* The text lives as long as the rows do. */
+char *
+remote_text(const RemoteRows *rows, int row, const char *column)
+{
+	int field = PQfnumber(rows, column);
+
+	if (field < 0 || row >= PQntuples(rows))
+		elog(ERROR, "the subscriber's answer has no column \"%s\" in row %d", column, row);
+	return PQgetisnull(rows, row, field) ? NULL : PQgetvalue(rows, row, field);
+}
+
+/* This and the next read NULL as zero. */
+int64
+remote_integer(const RemoteRows *rows, int row, const char *column)
+{
+	const char *text = remote_text(rows, row, column);
+
+	return text ? pg_strtoint64(text) : 0;
+}
+
+bool
+remote_boolean(const RemoteRows *rows, int row, const char *column)
+{
+	const char *text = remote_text(rows, row, column);
+
+	return text != NULL && text[0] == 't';
+}
+
+char *
+remote_row_to_json(const RemoteRows *rows, int row)
+{
+	StringInfoData object;
+
+	initStringInfo(&object);
+	appendStringInfoChar(&object, '{');
+	for (int field = 0; field < PQnfields(rows); field++)
+		value_append_json(&object, PQfname(rows, field), PQftype(rows, field),
+						  PQgetisnull(rows, row, field) ? NULL : PQgetvalue(rows, row, field));
+	appendStringInfoChar(&object, '}');
+	return object.data;
+}

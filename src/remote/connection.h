@@ -1,0 +1,67 @@
+/*
+ * connection.h
+ *	  Connections to a subscriber.
+ */
+#ifndef REPLICATE_CONNECTION_H
+#define REPLICATE_CONNECTION_H
+
+#include "libpq-fe.h"
+#include "nodes/pg_list.h"
+
+#include "compat.h"
+
+/* What went wrong on the subscriber. */
+typedef struct RemoteFailure
+{
+	int sqlerrcode; /* zero if a statement only touched an unexpected number of rows */
+	char *message;
+	char *detail;
+	char *hint;
+	char *constraint;
+	const void *tag; /* as passed with the statement */
+} RemoteFailure;
+
+/* Only the files of this folder look inside. */
+typedef struct Remote
+{
+	PGconn *connection;
+	MemoryContext context;
+	List *awaited; /* statements whose results have not been read */
+	RemoteFailure *failure;
+	bool needs_sync;
+	int statements_prepared;
+} Remote;
+
+typedef PGresult RemoteRows;
+
+extern Remote *remote_connect(const char *dsn, bool needs_password);
+extern char *remote_address(const Remote *remote);
+extern char *remote_redact(const char *dsn);
+extern int remote_version(const Remote *remote);
+extern void remote_idle(Remote *remote, long timeout_ms);
+
+extern void remote_run(Remote *remote, const char *sql);
+extern RemoteRows *remote_query(Remote *remote, const char *sql, int nparameters,
+								const char *const *parameters);
+extern char *remote_text(const RemoteRows *rows, int row, const char *column);
+extern int64 remote_integer(const RemoteRows *rows, int row, const char *column);
+extern bool remote_boolean(const RemoteRows *rows, int row, const char *column);
+extern char *remote_row_to_json(const RemoteRows *rows, int row);
+
+static inline int
+remote_count(const RemoteRows *rows)
+{
+	return PQntuples(rows);
+}
+
+extern bool error_may_pass(int sqlerrcode);
+pg_noreturn extern void remote_raise(const RemoteFailure *failure, const char *doing);
+
+/* For the other files of this folder */
+extern void remote_check_sent(Remote *remote, int result);
+extern void remote_flush(Remote *remote);
+extern PGresult *remote_next_result(Remote *remote);
+extern RemoteRows *remote_receive_rows(Remote *remote);
+extern RemoteFailure *remote_failure_of(Remote *remote, const PGresult *result);
+
+#endif

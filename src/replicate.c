@@ -1,0 +1,46 @@
+/*
+ * replicate.c
+ *	  The library's entry point and settings.
+ */
+#include "postgres.h"
+
+#include <limits.h>
+
+#include "fmgr.h"
+#include "miscadmin.h"
+#include "utils/guc.h"
+
+#include "catalog/query.h"
+#include "worker/hooks.h"
+#include "worker/process.h"
+
+PG_MODULE_MAGIC;
+
+/* Only the extension's SQL reads these. */
+static int queue_history_size_mb = 256;
+static int conflict_retention_minutes = 30 * 24 * 60;
+
+extern PGDLLEXPORT void _PG_init(void);
+
+void
+_PG_init(void)
+{
+	DefineCustomIntVariable("replicate.queue_history_size",
+							"Sets how much of the delivered changes each database's queue keeps.",
+							"A subscriber that is restored from a backup catches up from them.",
+							&queue_history_size_mb, queue_history_size_mb, 0, INT_MAX, PGC_SIGHUP,
+							GUC_UNIT_MB, NULL, NULL, NULL);
+	DefineCustomIntVariable("replicate.conflict_retention",
+							"Sets how long conflicts, and the rows that they replaced, are kept.",
+							NULL, &conflict_retention_minutes, conflict_retention_minutes, 0,
+							INT_MAX, PGC_SIGHUP, GUC_UNIT_MIN, NULL, NULL, NULL);
+	MarkGUCPrefixReserved(EXTENSION_NAME);
+
+	/* Without the preload, check_setup() must still load the library, to say so. */
+	if (!process_shared_preload_libraries_in_progress)
+		return;
+	registry_request_memory();
+	hooks_install();
+	if (!IsBinaryUpgrade)
+		launcher_register();
+}

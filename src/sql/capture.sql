@@ -1,0 +1,28 @@
+-- Control of capture, and of which server is the publisher.
+
+CREATE FUNCTION replicate.set_capture_paused(pause boolean) RETURNS void
+LANGUAGE sql
+BEGIN ATOMIC
+    SELECT replicate.restart_capture() FROM replicate.capture_settings WHERE paused <> pause;
+    UPDATE replicate.capture_settings SET paused = pause;
+END;
+
+CREATE FUNCTION replicate.pause_capture() RETURNS void
+LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp
+AS 'SELECT replicate.set_capture_paused(true)';
+COMMENT ON FUNCTION replicate.pause_capture IS
+    'Stops the log reader and releases its slot, which keeps WAL until capture is resumed.';
+
+CREATE FUNCTION replicate.resume_capture() RETURNS void
+LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp
+AS 'SELECT replicate.set_capture_paused(false)';
+COMMENT ON FUNCTION replicate.resume_capture IS 'Starts the log reader where it stopped.';
+
+CREATE FUNCTION replicate.adopt() RETURNS void
+LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+    SELECT replicate.begin_administration();
+    UPDATE replicate.capture_settings SET identity = replicate.server_identity(), epoch = epoch + 1;
+    SELECT replicate.restart_agent(id) FROM replicate.subscription_settings;
+$$;
+COMMENT ON FUNCTION replicate.adopt IS
+    'Declares this server the publisher after a restore, move or failover, and fences off the last.';

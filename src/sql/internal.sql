@@ -1,0 +1,135 @@
+-- The C functions, and what the workers call.  None of this is for users.
+
+CREATE FUNCTION replicate.is_preloaded() RETURNS boolean
+LANGUAGE c STABLE AS 'MODULE_PATHNAME', 'replicate_is_preloaded';
+
+CREATE FUNCTION replicate.caller() RETURNS oid
+LANGUAGE c STABLE AS 'MODULE_PATHNAME', 'replicate_caller';
+
+CREATE FUNCTION replicate.server_identity() RETURNS text
+LANGUAGE c STABLE AS 'MODULE_PATHNAME', 'replicate_server_identity';
+
+CREATE FUNCTION replicate.restart_capture() RETURNS void
+LANGUAGE c AS 'MODULE_PATHNAME', 'replicate_restart_capture';
+
+CREATE FUNCTION replicate.restart_agent(subscription int) RETURNS void
+LANGUAGE c STRICT AS 'MODULE_PATHNAME', 'replicate_restart_agent';
+
+CREATE FUNCTION replicate.announce_ddl() RETURNS void
+LANGUAGE c AS 'MODULE_PATHNAME', 'replicate_announce_ddl';
+
+CREATE FUNCTION replicate.announce_article() RETURNS trigger
+LANGUAGE c AS 'MODULE_PATHNAME', 'replicate_announce_article';
+
+CREATE FUNCTION replicate.redact(dsn text) RETURNS text
+LANGUAGE c STRICT IMMUTABLE AS 'MODULE_PATHNAME', 'replicate_redact';
+
+CREATE FUNCTION replicate.ask_subscriber(dsn text, needs_password boolean, query text) RETURNS text
+LANGUAGE c STRICT AS 'MODULE_PATHNAME', 'replicate_ask_subscriber';
+
+CREATE FUNCTION replicate.check_subscription(subscription int) RETURNS text
+LANGUAGE c STRICT AS 'MODULE_PATHNAME', 'replicate_check_subscription';
+
+CREATE FUNCTION replicate.await_sync(subscription int, deadline timestamptz) RETURNS void
+LANGUAGE c STRICT AS 'MODULE_PATHNAME', 'replicate_await_sync';
+
+CREATE FUNCTION replicate.worker_report(
+    subscription int, OUT pid int, OUT trouble text, OUT lsn pg_lsn, OUT behind_since timestamptz)
+LANGUAGE c STRICT AS 'MODULE_PATHNAME', 'replicate_worker_report';
+
+CREATE FUNCTION replicate.progress_report(
+    OUT subscription int, OUT operation text, OUT phase text, OUT object text,
+    OUT tables_done bigint, OUT tables_total bigint, OUT rows_done bigint, OUT rows_total bigint,
+    OUT started_at timestamptz)
+RETURNS SETOF record ROWS 2
+LANGUAGE c AS 'MODULE_PATHNAME', 'replicate_progress_report';
+
+CREATE FUNCTION replicate.backlog_report(
+    publication int, after pg_lsn,
+    OUT transactions bigint, OUT commands bigint, OUT oldest_commit timestamptz)
+LANGUAGE c STRICT AS 'MODULE_PATHNAME', 'replicate_backlog_report';
+
+CREATE FUNCTION replicate.fail(code text, message text, hint text, detail text DEFAULT NULL)
+RETURNS void
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    IF detail IS NULL THEN
+        RAISE USING ERRCODE = code, MESSAGE = message, HINT = hint;
+    END IF;
+    RAISE USING ERRCODE = code, MESSAGE = message, HINT = hint, DETAIL = detail;
+END
+$$;
+
+CREATE FUNCTION replicate.require_name(what text, name text) RETURNS void
+LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
+    SELECT replicate.fail('invalid_parameter_value', format('a %s needs a name', what),
+                          'Pass a string that is not empty.')
+     WHERE coalesce(name, '') = ''
+$$;
+
+CREATE FUNCTION replicate.require_choice(option text, value text, VARIADIC choices text[])
+RETURNS void
+LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
+    SELECT replicate.fail('invalid_parameter_value', format('invalid value for %s: %L', option, value),
+                          format('Use %s.', (SELECT string_agg(quote_literal(c), ' or ')
+                                               FROM unnest(choices) c)))
+     WHERE (value = ANY (choices)) IS NOT TRUE
+$$;
+
+CREATE FUNCTION replicate.caller_is_superuser() RETURNS boolean
+LANGUAGE sql STABLE
+RETURN (SELECT rolsuper FROM pg_catalog.pg_roles WHERE oid = replicate.caller());
+
+-- Article ids only grow, so their sum changes with the set.
+CREATE FUNCTION replicate.articles_stamp(publication int) RETURNS bigint
+LANGUAGE sql STABLE
+RETURN (SELECT coalesce(sum(id), 0) FROM replicate.publication_tables
+         WHERE publication_id = publication);
+
+CREATE VIEW replicate.wanted_workers WITH (security_invoker) AS
+SELECT 'capture' AS kind, 0 AS subscription FROM replicate.capture_settings
+ WHERE NOT paused AND EXISTS (SELECT FROM replicate.publication_settings)
+UNION ALL
+SELECT w.* FROM replicate.capture_settings,
+       (SELECT 'agent', id FROM replicate.subscription_settings JOIN replicate.subscription_state USING (id)
+         WHERE NOT paused AND NOT stopped
+        UNION ALL
+        SELECT 'farewell', id FROM replicate.dropped_subscriptions) w
+ WHERE identity = replicate.server_identity();
+
+CREATE VIEW replicate.agent_settings WITH (security_invoker) AS
+SELECT id, name, token, publication_id, dsn, needs_password, epoch,
+       on_conflict = 'repair' AS repairs_conflicts,
+       id IN (SELECT subscription FROM replicate.wanted_workers) AS is_runnable,
+       last_error IS NOT NULL AS has_error,
+       left(error_code, 2) IN ('08', '57') AS has_connection_error,
+       durable_lsn IS NOT NULL AS has_position
+  FROM replicate.subscription_settings JOIN replicate.subscription_state USING (id),
+       replicate.capture_settings;
+
+CREATE FUNCTION replicate.clear_error(subscription int) RETURNS void
+LANGUAGE sql
+BEGIN ATOMIC
+    UPDATE replicate.subscription_state
+       SET stopped = false, last_error = NULL, hint = NULL, error_code = NULL, error_at = NULL
+     WHERE id = subscription AND last_error IS NOT NULL;
+END;
+
+CREATE FUNCTION replicate.store_conflicts(subscription text, records json) RETURNS void
+LANGUAGE sql
+BEGIN ATOMIC
+    INSERT INTO replicate.conflict_log
+           (uid, subscription, at, lsn, table_name, key, kind, resolution, local_row, remote_row)
+    SELECT uid, subscription, at, lsn, table_name, key::json, kind, resolution, local_row::json,
+           remote_row::json
+      FROM json_to_recordset(records) r(uid uuid, at timestamptz, lsn pg_lsn, table_name text,
+               key text, kind text, resolution text, local_row text, remote_row text)
+        ON CONFLICT (uid) DO NOTHING;
+END;
+
+CREATE FUNCTION replicate.trim_logs() RETURNS void
+LANGUAGE sql
+BEGIN ATOMIC
+    DELETE FROM replicate.conflict_log
+     WHERE at < now() - current_setting('replicate.conflict_retention')::interval;
+END;

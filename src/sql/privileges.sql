@@ -1,0 +1,35 @@
+-- Nobody but superusers may call or read anything, whatever the default privileges say.
+
+DO $$
+DECLARE
+    grantee text;
+    relid regclass;
+BEGIN
+    FOR grantee IN
+        SELECT 'PUBLIC'
+        UNION
+        SELECT a.grantee::regrole::text FROM pg_catalog.pg_default_acl, pg_catalog.aclexplode(defaclacl) a
+         WHERE a.grantee NOT IN (0, defaclrole)
+    LOOP
+        EXECUTE pg_catalog.format('REVOKE ALL ON ALL FUNCTIONS IN SCHEMA replicate FROM %s', grantee);
+        FOR relid IN
+            SELECT oid FROM pg_catalog.pg_class
+             WHERE relnamespace = 'replicate'::regnamespace AND relkind IN ('r', 'v', 'S')
+               AND relname NOT LIKE 'subscriber\_%'
+        LOOP
+            EXECUTE pg_catalog.format('REVOKE ALL ON %s FROM %s', relid, grantee);
+        END LOOP;
+    END LOOP;
+
+    -- Without policies, this keeps passwords and rows from pg_read_all_data and from sweeping grants.
+    FOR relid IN
+        SELECT oid FROM pg_catalog.pg_class
+         WHERE relnamespace = 'replicate'::regnamespace AND relkind = 'r'
+           AND relname ~ '^(queue_\d|subscription_settings|dropped_subscriptions)$'
+    LOOP
+        EXECUTE pg_catalog.format('ALTER TABLE %s ENABLE ROW LEVEL SECURITY', relid);
+    END LOOP;
+END
+$$;
+
+GRANT USAGE ON SCHEMA replicate TO PUBLIC;

@@ -1,0 +1,17 @@
+/*
+ * cut.h
+ *	  Taking a publisher snapshot that can be lined up with the queue.
+ */
+#ifndef REPLICATE_SYNC_CUT_H
+#define REPLICATE_SYNC_CUT_H
+
+#include "nodes/pg_list.h"
+
+#include "format/cut.h"
+
+/* These need a transaction. */
+extern void cut_await_writers(const List *relids);
+extern void cut_lock_tables(const List *relids);
+extern Snapshot cut_take(Cut *cut);
+
+#endif

@@ -1,0 +1,82 @@
+/*
+ * progress.c
+ *	  How far a long job has got, for other sessions to see.
+ */
+#include "postgres.h"
+
+#include "mb/pg_wchar.h"
+#include "utils/timestamp.h"
+
+#include "sync/progress.h"
+
+static Progress *shared = NULL;
+static ProgressReport report;
+
+static void
+publish(void)
+{
+	SpinLockAcquire(&shared->mutex);
+	shared->report = report;
+	SpinLockRelease(&shared->mutex);
+}
+
+/* Names the place where this process reports. */
+void
+progress_attach(Progress *progress)
+{
+	shared = progress;
+	progress_end();
+}
+
+void
+progress_begin(const char *operation)
+{
+	report = (ProgressReport){.started_at = GetCurrentTimestamp()};
+	strlcpy(report.operation, operation, sizeof(report.operation));
+	publish();
+}
+
+void
+progress_set_phase(const char *phase, const char *object)
+{
+	int length = pg_mbcliplen(object, (int) strlen(object), sizeof(report.object) - 1);
+
+	strlcpy(report.phase, phase, sizeof(report.phase));
+	strlcpy(report.object, object, length + 1);
+	publish();
+}
+
+void
+progress_set_totals(int64 tables, int64 rows)
+{
+	report.tables_total = tables;
+	report.rows_total = rows;
+	publish();
+}
+
+void
+progress_advance(int64 tables, int64 rows)
+{
+	report.tables_done += tables;
+	report.rows_done += rows;
+	report.rows_total = Max(report.rows_total, report.rows_done);
+	publish();
+}
+
+void
+progress_end(void)
+{
+	report = (ProgressReport){0};
+	publish();
+}
+
+ProgressReport
+progress_read(Progress *progress)
+{
+	ProgressReport copy;
+
+	SpinLockAcquire(&progress->mutex);
+	copy = progress->report;
+	SpinLockRelease(&progress->mutex);
+	return copy;
+}

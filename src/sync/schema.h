@@ -1,0 +1,22 @@
+/*
+ * schema.h
+ *	  Creating on the subscriber what the published tables need.
+ */
+#ifndef REPLICATE_SCHEMA_H
+#define REPLICATE_SCHEMA_H
+
+#include "apply/destination.h"
+
+typedef enum SchemaPhase
+{
+	SCHEMA_DEFINE, /* before the rows */
+	SCHEMA_INDEX,  /* after them */
+	SCHEMA_FINISH  /* once all tables are at one position */
+} SchemaPhase;
+
+extern Rows *schema_script(const Subscription *subscription, int server_version);
+extern void schema_plan(Destination *destination);
+extern bool schema_has_steps(Destination *destination);
+extern void schema_run(Destination *destination, SchemaPhase phase);
+
+#endif

@@ -1,0 +1,13 @@
+/*
+ * await.h
+ *	  Lets a session wait for a subscription's agent.
+ */
+#ifndef REPLICATE_AWAIT_H
+#define REPLICATE_AWAIT_H
+
+#include "access/xlogdefs.h"
+#include "datatype/timestamp.h"
+
+extern void await_sync(int32 subscription, XLogRecPtr lsn, TimestampTz deadline);
+
+#endif

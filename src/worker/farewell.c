@@ -1,0 +1,48 @@
+/*
+ * farewell.c
+ *	  The worker that removes a dropped subscription's position from its subscriber.
+ *
+ * Dropping must work when the subscriber is gone for good, and what stays behind is harmless, so
+ * this is tried once.
+ */
+#include "postgres.h"
+
+#include "apply/position.h"
+#include "worker/process.h"
+
+static void
+run_farewell(void)
+{
+	Rows *rows;
+
+	if (!catalog_is_installed())
+		return;
+	rows = catalog_query("SELECT * FROM replicate.dropped_subscriptions WHERE id = $1::int",
+						 PARAMETERS(integer_to_text(my_worker->key.subscription)));
+	if (rows->count > 0)
+		position_forget(
+			remote_connect(rows_text(rows, 0, "dsn"), rows_boolean(rows, 0, "needs_password")),
+			rows_text(rows, 0, "token"));
+}
+
+static void
+finish(ErrorData *error)
+{
+	if (catalog_is_installed())
+		catalog_query("DELETE FROM replicate.dropped_subscriptions WHERE id = $1::int",
+					  PARAMETERS(integer_to_text(my_worker->key.subscription)));
+	registry_wake(WORKER_MANAGER);
+}
+
+static void
+run_and_finish(void)
+{
+	run_farewell();
+	finish(NULL);
+}
+
+void
+farewell_main(Datum argument)
+{
+	process_run(argument, run_and_finish, finish);
+}

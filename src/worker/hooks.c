@@ -1,0 +1,158 @@
+/*
+ * hooks.c
+ *	  What ordinary sessions tell the workers, at commit and before drops.
+ *
+ * Administrative calls only change tables and leave a note here.  A call that is rolled back has
+ * therefore started nothing.
+ */
+#include "postgres.h"
+
+#include "access/xact.h"
+#include "access/xlog.h"
+#include "catalog/objectaccess.h"
+#include "catalog/pg_database.h"
+#include "catalog/pg_extension.h"
+#include "commands/extension.h"
+#include "miscadmin.h"
+#include "replication/origin.h"
+#include "tcop/utility.h"
+#include "utils/memutils.h"
+
+#include "catalog/query.h"
+#include "worker/hooks.h"
+
+/* All of these are reset when the transaction ends. */
+static List *restarts = NIL;
+static bool wakes_workers = false;
+static bool stopped_own_workers = false;
+static Oid database_being_dropped = InvalidOid;
+
+static object_access_hook_type next_access_hook;
+static ProcessUtility_hook_type next_utility_hook;
+
+/*
+ * Has the manager look at the configuration, and ends the given worker's process if there is one.
+ * A restart that outlives its savepoint is harmless.
+ */
+void
+hooks_restart_at_commit(WorkerKind kind, int32 subscription)
+{
+	MemoryContext caller;
+	WorkerKey *key;
+
+	if (registry == NULL)
+		return;
+	caller = MemoryContextSwitchTo(TopTransactionContext);
+	key = palloc(sizeof(WorkerKey));
+	*key = (WorkerKey){MyDatabaseId, kind, subscription};
+	restarts = lappend(restarts, key);
+	MemoryContextSwitchTo(caller);
+}
+
+/* For changes that the workers would also find by themselves, only later. */
+void
+hooks_wake_workers_at_commit(void)
+{
+	wakes_workers = true;
+}
+
+/* Must not fail: the transaction is over. */
+static void
+request_manager(Oid database)
+{
+	if (!registry_request_manager(database))
+		registry->needs_scan = true;
+}
+
+/* The commit is visible by now, which the log reader may be waiting for. */
+static void
+after_commit(void)
+{
+	static XLogRecPtr last_commit = InvalidXLogRecPtr;
+	ListCell *cell;
+
+	foreach(cell, restarts)
+		registry_restart(*(WorkerKey *) lfirst(cell));
+	if (restarts != NIL)
+		request_manager(MyDatabaseId);
+	else if (wakes_workers)
+		registry_wake(WORKER_MANAGER);
+	if (XactLastCommitEnd != last_commit && replorigin_session_origin != DoNotReplicateId &&
+		OidIsValid(MyDatabaseId))
+		registry_request_capture(XactLastCommitEnd, wakes_workers);
+	last_commit = XactLastCommitEnd;
+}
+
+static void
+on_transaction_event(XactEvent event, void *argument)
+{
+	if (event == XACT_EVENT_PRE_PREPARE && (restarts != NIL || stopped_own_workers))
+		ereport(ERROR, errcode(ERRCODE_FEATURE_NOT_SUPPORTED),
+				errmsg("cannot prepare a transaction that has administered replication"),
+				errhint("Commit it in one phase."));
+	if (event != XACT_EVENT_COMMIT && event != XACT_EVENT_ABORT && event != XACT_EVENT_PREPARE)
+		return;
+
+	if (event == XACT_EVENT_COMMIT)
+		after_commit();
+	else if (OidIsValid(database_being_dropped))
+		request_manager(database_being_dropped);
+	if (stopped_own_workers)
+		request_manager(MyDatabaseId);
+	restarts = NIL;
+	wakes_workers = false;
+	stopped_own_workers = false;
+	database_being_dropped = InvalidOid;
+}
+
+/* DROP DATABASE gets here after its permission check, and drops the idle slot by itself. */
+static void
+on_object_access(ObjectAccessType access, Oid class_id, Oid object, int sub_id, void *argument)
+{
+	if (next_access_hook)
+		next_access_hook(access, class_id, object, sub_id, argument);
+	if (access != OAT_DROP)
+		return;
+	if (class_id == DatabaseRelationId && object != MyDatabaseId)
+	{
+		database_being_dropped = object;
+		registry_stop_database(object);
+	}
+	else if (class_id == ExtensionRelationId && registry_has_workers(MyDatabaseId, WORKER_NONE))
+		hooks_restart_at_commit(WORKER_MANAGER, 0);
+}
+
+static bool
+drops_extension(const Node *statement)
+{
+	const DropStmt *drop = (const DropStmt *) statement;
+
+	return IsA(statement, DropStmt) &&
+		   (drop->removeType == OBJECT_EXTENSION || drop->removeType == OBJECT_SCHEMA) &&
+		   list_member(drop->objects, makeString(EXTENSION_NAME));
+}
+
+/* Workers would hold up or deadlock with the drop.  The next manager removes the slot. */
+static void
+on_utility(PlannedStmt *plan, const char *query, bool read_only_tree, ProcessUtilityContext context,
+		   ParamListInfo parameters, QueryEnvironment *environment, DestReceiver *receiver,
+		   QueryCompletion *completion)
+{
+	if (drops_extension(plan->utilityStmt) && superuser())
+	{
+		stopped_own_workers = true;
+		registry_stop_database(MyDatabaseId);
+	}
+	(next_utility_hook ? next_utility_hook : standard_ProcessUtility)(
+		plan, query, read_only_tree, context, parameters, environment, receiver, completion);
+}
+
+void
+hooks_install(void)
+{
+	RegisterXactCallback(on_transaction_event, NULL);
+	next_access_hook = object_access_hook;
+	object_access_hook = on_object_access;
+	next_utility_hook = ProcessUtility_hook;
+	ProcessUtility_hook = on_utility;
+}

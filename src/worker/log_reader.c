@@ -1,0 +1,161 @@
+/*
+ * log_reader.c
+ *	  The worker that decodes a database's WAL.
+ *
+ * It reads until the flushed WAL ends, sends what it has, and sleeps until a commit wakes it.  The
+ * WAL of an asynchronous commit is flushed from here, since subscribers must not get ahead of what
+ * a crash would leave.
+ */
+#include "postgres.h"
+
+#include "access/xlog.h"
+#include "access/xlogutils.h"
+#include "miscadmin.h"
+#include "pgstat.h"
+#include "replication/decode.h"
+#include "utils/snapmgr.h"
+#include "utils/timestamp.h"
+
+#include "capture/channel.h"
+#include "capture/plugin.h"
+#include "capture/slot.h"
+#include "catalog/query.h"
+#include "worker/log_reader.h"
+#include "worker/process.h"
+
+/* Storing a watermark writes WAL too, so only this much WAL without changes is worth one. */
+#define WATERMARK_DISTANCE (1024 * 1024)
+
+/* Covers WAL that no commit announces: running transactions, and other databases. */
+#define FALLBACK_TIMEOUT_MS 1000
+
+#define RECORDS_BETWEEN_CHECKS 16384
+
+static CaptureSignals *signals;
+static LogicalDecodingContext *decoding;
+
+static XLogRecPtr decoded_lsn = InvalidXLogRecPtr;
+static XLogRecPtr reported_lsn = InvalidXLogRecPtr;
+static XLogRecPtr last_watermark = InvalidXLogRecPtr;
+
+/* Sends all that has been decoded, and how far that is. */
+static void
+report_progress(void)
+{
+	Message message = {.kind = MESSAGE_PROGRESS, .lsn = decoded_lsn};
+
+	if (decoded_lsn <= reported_lsn)
+		return;
+	plugin_flush(false);
+	last_watermark = Max(last_watermark, plugin_last_sent());
+	if (decoded_lsn >= last_watermark + WATERMARK_DISTANCE ||
+		slot_would_release_wal(last_watermark))
+	{
+		message.kind = MESSAGE_WATERMARK;
+		last_watermark = decoded_lsn;
+	}
+	channel_send(message, (Bytes){0}, (Bytes){0}, true);
+	reported_lsn = decoded_lsn;
+}
+
+/* TransactionIdIsInProgress() trusts this process's last snapshot, which must not grow ancient. */
+static void
+refresh_snapshot(void)
+{
+	bool began = catalog_begin();
+
+	(void) GetTransactionSnapshot();
+	catalog_end(began);
+}
+
+static void
+confirm_durable(void)
+{
+	static XLogRecPtr confirmed = InvalidXLogRecPtr;
+	XLogRecPtr durable = channel_durable();
+
+	/* Until decoding has passed the watermark, the slot's candidates are older than it seems. */
+	if (durable == confirmed || durable > decoded_lsn)
+		return;
+	slot_confirm(durable);
+	confirmed = durable;
+	refresh_snapshot();
+	pgstat_report_stat(false);
+}
+
+static bool
+is_flushed(XLogRecPtr lsn)
+{
+	XLogRecPtr wanted;
+
+	if (lsn <= GetFlushRecPtr(NULL))
+		return true;
+	wanted = pg_atomic_read_u64(&signals->wanted_lsn);
+	if (wanted >= lsn)
+		XLogFlush(wanted);
+	return lsn <= GetFlushRecPtr(NULL);
+}
+
+static int
+read_page(XLogReaderState *reader, XLogRecPtr page, int length, XLogRecPtr record, char *buffer)
+{
+	if (page + length > GetFlushRecPtr(NULL))
+		report_progress();
+	while (!is_flushed(page + length))
+	{
+		pg_atomic_write_u64(&signals->caught_up_at, GetCurrentTimestamp());
+		confirm_durable();
+		if (!process_sleep(FALLBACK_TIMEOUT_MS))
+			slot_request_restart_point(decoding);
+		process_check_interrupts();
+	}
+	return read_local_xlog_page(reader, page, length, record, buffer);
+}
+
+static void
+run_log_reader(void)
+{
+	signals->log_reader = MyLatch;
+	decoding = slot_start_decoding(channel_durable(), read_page);
+	last_watermark = Max(channel_durable(), MyReplicationSlot->data.confirmed_flush);
+	refresh_snapshot();
+
+	/* Commits before this point had nobody to wake. */
+	XLogFlush(GetXLogInsertEndRecPtr());
+
+	for (uint32 records = 1;; records++)
+	{
+		char *fault = NULL;
+
+		if (XLogReadRecord(decoding->reader, &fault) == NULL)
+			elog(ERROR, "could not read WAL for decoding: %s", fault ? fault : "no record");
+		LogicalDecodingProcessRecord(decoding, decoding->reader);
+		decoded_lsn = decoding->reader->EndRecPtr;
+		CHECK_FOR_INTERRUPTS();
+		if (records % RECORDS_BETWEEN_CHECKS == 0)
+		{
+			report_progress();
+			confirm_durable();
+		}
+	}
+}
+
+/* The queue writer records it. */
+static void
+pass_error_on(ErrorData *error)
+{
+	channel_store_error(error);
+}
+
+void
+log_reader_main(Datum argument)
+{
+	LogReaderStart start;
+
+	memcpy(&start, MyBgworkerEntry->bgw_extra, sizeof(start));
+	signals = &registry->workers[start.registry_index].capture;
+	process_handle_signals();
+	channel_attach(start.channel);
+	process_connect(DatumGetObjectId(argument));
+	process_guard(run_log_reader, pass_error_on);
+}

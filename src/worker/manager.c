@@ -1,0 +1,126 @@
+/*
+ * manager.c
+ *	  The worker that looks after one database.
+ *
+ * It turns the configuration into the set of wanted workers, and it is the cleanup agent: it trims
+ * the queue and the conflicts, and drops the slot once nothing is published.
+ */
+#include "postgres.h"
+
+#include "miscadmin.h"
+#include "pgstat.h"
+#include "utils/memutils.h"
+
+#include "capture/slot.h"
+#include "catalog/query.h"
+#include "worker/process.h"
+
+#define BUSY_INTERVAL_MS 1000
+#define IDLE_INTERVAL_MS (10 * 60 * 1000)
+#define EXIT_POLL_MS 10
+
+static List *
+load_wanted_workers(void)
+{
+	Rows *rows = catalog_query("SELECT * FROM replicate.wanted_workers", NO_PARAMETERS);
+	List *wanted = NIL;
+
+	for (int i = 0; i < rows->count; i++)
+	{
+		const char *kind = rows_text(rows, i, "kind");
+		WorkerKey *key = palloc(sizeof(WorkerKey));
+
+		key->database = MyDatabaseId;
+		key->subscription = (int32) rows_integer(rows, i, "subscription");
+		if (strcmp(kind, "capture") == 0)
+			key->kind = WORKER_CAPTURE;
+		else
+			key->kind = strcmp(kind, "agent") == 0 ? WORKER_AGENT : WORKER_FAREWELL;
+		wanted = lappend(wanted, key);
+	}
+	return wanted;
+}
+
+static bool
+has_publications(void)
+{
+	return catalog_query("SELECT FROM replicate.publication_settings LIMIT 1", NO_PARAMETERS)
+		->count;
+}
+
+/* Returns whether the queue is within its budget. */
+static bool
+clean_up(void)
+{
+	catalog_query("SELECT replicate.trim_logs()", NO_PARAMETERS);
+	for (;;)
+	{
+		Rows *rows = catalog_query("SELECT replicate.trim_queue() AS outcome", NO_PARAMETERS);
+		const char *outcome = rows_text(rows, 0, "outcome");
+
+		if (strcmp(outcome, "freed") != 0)
+			return strcmp(outcome, "held") != 0;
+	}
+}
+
+/* Returns the milliseconds until the next look, or -1 if there is nothing left to manage. */
+static long
+manage(bool was_woken)
+{
+	bool is_installed = catalog_is_installed();
+	List *wanted = is_installed ? load_wanted_workers() : NIL;
+	bool all_fit = registry_reconcile(wanted);
+
+	if (is_installed && has_publications())
+	{
+		/* A table and its publication that were created side by side have not seen each other. */
+		if (was_woken)
+			catalog_query("SELECT replicate.follow_tables(NULL)", NO_PARAMETERS);
+		return clean_up() && all_fit ? IDLE_INTERVAL_MS : BUSY_INTERVAL_MS;
+	}
+
+	if (registry_has_workers(MyDatabaseId, WORKER_CAPTURE))
+		return EXIT_POLL_MS;
+
+	/* In this order, a crash in between leaves a slot that the next manager drops. */
+	if (is_installed)
+		catalog_query("SELECT replicate.reset_queue()", NO_PARAMETERS);
+	slot_drop();
+	return wanted != NIL ? BUSY_INTERVAL_MS : -1;
+}
+
+static void
+run_manager(void)
+{
+	bool was_woken = true;
+
+	for (;;)
+	{
+		long timeout_ms;
+
+		process_check_interrupts();
+		was_woken |= registry_take_news(false);
+		timeout_ms = manage(was_woken);
+		MemoryContextReset(CurrentMemoryContext);
+		registry_note_health();
+		pgstat_report_stat(false);
+		if (registry_take_news(timeout_ms < 0))
+			was_woken = true;
+		else if (timeout_ms >= 0)
+			was_woken = process_sleep(timeout_ms) || timeout_ms == IDLE_INTERVAL_MS;
+		else
+			return;
+	}
+}
+
+/* The log has the error, and the launcher starts another manager. */
+static void
+ignore_error(ErrorData *error)
+{
+}
+
+void
+manager_main(Datum argument)
+{
+	process_run(argument, run_manager, ignore_error);
+}

@@ -1,0 +1,29 @@
+/*
+ * process.h
+ *	  What all background workers have in common.
+ */
+#ifndef REPLICATE_PROCESS_H
+#define REPLICATE_PROCESS_H
+
+#include "postmaster/bgworker.h"
+
+#include "worker/registry.h"
+
+extern void process_describe(BackgroundWorker *process, const char *function, const char *role);
+extern void process_handle_signals(void);
+extern void process_connect(Oid database);
+extern void process_run(Datum argument, void (*work)(void), void (*on_error)(ErrorData *));
+extern void process_guard(void (*work)(void), void (*on_error)(ErrorData *));
+extern bool process_check_interrupts(void);
+extern bool process_sleep(long timeout_ms);
+
+extern PGDLLEXPORT void launcher_main(Datum argument);
+extern PGDLLEXPORT void manager_main(Datum argument);
+extern PGDLLEXPORT void queue_writer_main(Datum argument);
+extern PGDLLEXPORT void log_reader_main(Datum argument);
+extern PGDLLEXPORT void agent_main(Datum argument);
+extern PGDLLEXPORT void farewell_main(Datum argument);
+
+extern void launcher_register(void);
+
+#endif

@@ -1,0 +1,419 @@
+/*
+ * registry.c
+ *	  The workers that should be running, and what they tell each other, in shared memory.
+ *
+ * Commits that change the configuration ask for their database's manager.  The manager says which
+ * other workers are wanted there.  The launcher keeps a process running for each wanted entry, and
+ * an entry is freed once it is unwanted and its process has gone.  Nothing here is durable: after
+ * a restart the launcher asks for a manager in every database.
+ */
+#include "postgres.h"
+
+#include <signal.h>
+
+#include "miscadmin.h"
+#include "storage/ipc.h"
+#include "storage/shmem.h"
+#include "utils/timestamp.h"
+#include "utils/wait_event.h"
+
+#include "catalog/query.h"
+#include "worker/registry.h"
+
+#define FIRST_RESTART_DELAY_MS 50
+#define LONGEST_RESTART_DELAY_MS 5000
+
+#define foreach_worker(worker) \
+	for (Worker *worker = registry->workers; worker < registry->workers + registry->capacity; \
+		 worker++)
+
+Registry *registry = NULL;
+Worker *my_worker = NULL;
+
+static shmem_request_hook_type next_request_hook;
+static shmem_startup_hook_type next_startup_hook;
+
+/* More than can run, so that those who must wait for a process can be reported. */
+static int
+registry_capacity(void)
+{
+	return 2 * max_worker_processes + 16;
+}
+
+static Size
+registry_size(void)
+{
+	return offsetof(Registry, workers) + registry_capacity() * sizeof(Worker);
+}
+
+static void
+request_memory(void)
+{
+	if (next_request_hook)
+		next_request_hook();
+	RequestAddinShmemSpace(registry_size());
+	RequestNamedLWLockTranche(EXTENSION_NAME, 1);
+}
+
+static void
+reset_worker(Worker *worker, WorkerKey key)
+{
+	*worker = (Worker){.key = key};
+	pg_atomic_init_u64(&worker->capture.wanted_lsn, InvalidXLogRecPtr);
+	pg_atomic_init_u64(&worker->capture.awaited_lsn, InvalidXLogRecPtr);
+	pg_atomic_init_u64(&worker->capture.queued_lsn, InvalidXLogRecPtr);
+	pg_atomic_init_u64(&worker->capture.head_lsn, InvalidXLogRecPtr);
+	pg_atomic_init_u64(&worker->capture.caught_up_at, 0);
+	pg_atomic_init_u64(&worker->agent.applied_lsn, InvalidXLogRecPtr);
+	pg_atomic_init_u64(&worker->agent.synced_lsn, InvalidXLogRecPtr);
+	SpinLockInit(&worker->progress.mutex);
+	pg_atomic_fetch_add_u32(&registry->generation, 1);
+}
+
+static void
+start_memory(void)
+{
+	bool found;
+
+	if (next_startup_hook)
+		next_startup_hook();
+	LWLockAcquire(AddinShmemInitLock, LW_EXCLUSIVE);
+	registry = ShmemInitStruct(EXTENSION_NAME, registry_size(), &found);
+	if (!found)
+	{
+		memset(registry, 0, registry_size());
+		registry->lock = &GetNamedLWLockTranche(EXTENSION_NAME)->lock;
+		registry->needs_scan = true;
+		registry->capacity = registry_capacity();
+		pg_atomic_init_u32(&registry->generation, 1);
+		ConditionVariableInit(&registry->changed);
+		foreach_worker(worker) reset_worker(worker, (WorkerKey){0});
+	}
+	LWLockRelease(AddinShmemInitLock);
+}
+
+void
+registry_request_memory(void)
+{
+	next_request_hook = shmem_request_hook;
+	shmem_request_hook = request_memory;
+	next_startup_hook = shmem_startup_hook;
+	shmem_startup_hook = start_memory;
+}
+
+void
+registry_require(void)
+{
+	if (registry == NULL)
+		ereport(ERROR, errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
+				errmsg("replicate is not in shared_preload_libraries"),
+				errhint("Add replicate to shared_preload_libraries and restart the server."));
+}
+
+static void
+wake(Latch *latch)
+{
+	if (latch != NULL)
+		SetLatch(latch);
+}
+
+static bool
+is_same_key(WorkerKey a, WorkerKey b)
+{
+	return a.database == b.database && a.kind == b.kind && a.subscription == b.subscription;
+}
+
+/* The caller holds the lock. */
+Worker *
+registry_find(WorkerKey key)
+{
+	foreach_worker(worker) if (is_same_key(worker->key, key)) return worker;
+	return NULL;
+}
+
+/* Returns NULL if the registry is full. */
+static Worker *
+want(WorkerKey key)
+{
+	Worker *worker = registry_find(key);
+
+	if (worker == NULL)
+	{
+		worker = registry_find((WorkerKey){0});
+		if (worker == NULL)
+			return NULL;
+		reset_worker(worker, key);
+	}
+	if (!worker->is_wanted)
+		wake(registry->launcher);
+	worker->is_wanted = true;
+	return worker;
+}
+
+static void
+free_if_finished(Worker *worker)
+{
+	if (!worker->is_wanted && worker->pid == 0)
+		reset_worker(worker, (WorkerKey){0});
+}
+
+static void
+terminate(Worker *worker)
+{
+	if (worker->pid != 0)
+		kill(worker->pid, SIGTERM);
+}
+
+static void
+dismiss(Worker *worker)
+{
+	if (worker->is_wanted)
+		terminate(worker);
+	worker->is_wanted = false;
+	free_if_finished(worker);
+}
+
+/* Has a database's manager look at its configuration.  Returns false if the registry is full. */
+bool
+registry_request_manager(Oid database)
+{
+	Worker *manager;
+
+	LWLockAcquire(registry->lock, LW_EXCLUSIVE);
+	manager = want((WorkerKey){database, WORKER_MANAGER, 0});
+	if (manager != NULL)
+	{
+		manager->has_news = true;
+		manager->next_launch = 0;
+		wake(manager->latch);
+	}
+	LWLockRelease(registry->lock);
+	wake(registry->launcher);
+	return manager != NULL;
+}
+
+/* Says if the calling manager has been asked for since it last called this. */
+bool
+registry_take_news(bool leave_if_none)
+{
+	bool has_news;
+
+	LWLockAcquire(registry->lock, LW_EXCLUSIVE);
+	has_news = my_worker->has_news;
+	my_worker->has_news = false;
+	if (!has_news && leave_if_none)
+		my_worker->is_wanted = false;
+	LWLockRelease(registry->lock);
+	return has_news;
+}
+
+static bool
+is_listed(const List *keys, WorkerKey key)
+{
+	ListCell *cell;
+
+	foreach(cell, keys)
+		if (is_same_key(*(WorkerKey *) lfirst(cell), key))
+			return true;
+	return false;
+}
+
+/* Makes these the workers beside the calling manager.  Returns false if some did not fit. */
+bool
+registry_reconcile(const List *wanted)
+{
+	bool all_fit = true;
+	ListCell *cell;
+
+	LWLockAcquire(registry->lock, LW_EXCLUSIVE);
+	if (my_worker->is_wanted)
+	{
+		foreach_worker(worker) if (worker->key.database == MyDatabaseId && worker != my_worker &&
+								   !is_listed(wanted, worker->key)) dismiss(worker);
+		foreach(cell, wanted)
+			all_fit &= want(*(WorkerKey *) lfirst(cell)) != NULL;
+	}
+	LWLockRelease(registry->lock);
+	return all_fit;
+}
+
+/* Ends a worker's process, so that the next reads the configuration afresh. */
+void
+registry_restart(WorkerKey key)
+{
+	Worker *worker;
+
+	LWLockAcquire(registry->lock, LW_EXCLUSIVE);
+	worker = registry_find(key);
+	if (worker != NULL)
+	{
+		terminate(worker);
+		worker->delay_ms = 0;
+		worker->next_launch = 0;
+	}
+	LWLockRelease(registry->lock);
+	wake(registry->launcher);
+}
+
+/* WORKER_NONE stands for any kind. */
+bool
+registry_has_workers(Oid database, WorkerKind kind)
+{
+	bool found = false;
+
+	LWLockAcquire(registry->lock, LW_SHARED);
+	foreach_worker(worker) found |=
+		worker->key.database == database && (kind == WORKER_NONE || worker->key.kind == kind);
+	LWLockRelease(registry->lock);
+	return found;
+}
+
+/* Returns once the database has no worker.  None comes back until its manager is asked for. */
+void
+registry_stop_database(Oid database)
+{
+	while (registry_has_workers(database, WORKER_NONE))
+	{
+		LWLockAcquire(registry->lock, LW_EXCLUSIVE);
+		foreach_worker(worker) if (worker->key.database == database) dismiss(worker);
+		LWLockRelease(registry->lock);
+		ConditionVariableTimedSleep(&registry->changed, 100, PG_WAIT_EXTENSION);
+	}
+	ConditionVariableCancelSleep();
+}
+
+/* Schedules the next start of a process that has gone or never came.  The caller holds the lock. */
+void
+registry_note_exit(Worker *worker)
+{
+	worker->pid = 0;
+	worker->latch = NULL;
+	worker->launch = 0;
+	worker->next_launch = TimestampTzPlusMilliseconds(GetCurrentTimestamp(), worker->delay_ms);
+	worker->delay_ms =
+		Min(Max(2 * worker->delay_ms, FIRST_RESTART_DELAY_MS), LONGEST_RESTART_DELAY_MS);
+	free_if_finished(worker);
+}
+
+static void
+detach(int code, Datum argument)
+{
+	progress_end();
+	LWLockAcquire(registry->lock, LW_EXCLUSIVE);
+	pg_atomic_write_u64(&my_worker->agent.synced_lsn, InvalidXLogRecPtr);
+	registry_note_exit(my_worker);
+	LWLockRelease(registry->lock);
+	wake(registry->launcher);
+	ConditionVariableBroadcast(&registry->changed);
+}
+
+/* Makes this process the entry's, unless that has been dismissed since the launch. */
+bool
+registry_attach(int index, uint32 launch)
+{
+	Worker *worker = &registry->workers[index];
+
+	LWLockAcquire(registry->lock, LW_EXCLUSIVE);
+	if (worker->launch == launch)
+	{
+		my_worker = worker;
+		worker->pid = MyProcPid;
+		worker->latch = MyLatch;
+		worker->launch = 0;
+	}
+	LWLockRelease(registry->lock);
+	if (my_worker == NULL)
+		return false;
+	progress_attach(&worker->progress);
+	before_shmem_exit(detach, (Datum) 0);
+	return true;
+}
+
+/* The calling worker is doing its job, so the back-off starts over. */
+void
+registry_note_health(void)
+{
+	if (my_worker->delay_ms <= FIRST_RESTART_DELAY_MS)
+		return;
+	LWLockAcquire(registry->lock, LW_EXCLUSIVE);
+	my_worker->delay_ms = FIRST_RESTART_DELAY_MS;
+	LWLockRelease(registry->lock);
+}
+
+/*
+ * Returns this database's capture entry or NULL.  Every commit comes here, hence the cache.  The
+ * entry may be reused at any time.
+ */
+static Worker *
+find_capture(void)
+{
+	static uint32 cached_generation = 0;
+	static Worker *cached = NULL;
+
+	if (cached_generation != pg_atomic_read_u32(&registry->generation))
+	{
+		LWLockAcquire(registry->lock, LW_SHARED);
+		cached_generation = pg_atomic_read_u32(&registry->generation);
+		cached = registry_find((WorkerKey){MyDatabaseId, WORKER_CAPTURE, 0});
+		LWLockRelease(registry->lock);
+	}
+	return cached;
+}
+
+/* Returns how far this database's commits are queued, or zero if capture is not running. */
+XLogRecPtr
+registry_read_queued(XLogRecPtr *head)
+{
+	XLogRecPtr queued = InvalidXLogRecPtr;
+	Worker *worker;
+
+	LWLockAcquire(registry->lock, LW_SHARED);
+	worker = registry_find((WorkerKey){MyDatabaseId, WORKER_CAPTURE, 0});
+	if (worker != NULL)
+	{
+		queued = pg_atomic_read_u64(&worker->capture.queued_lsn);
+		pg_read_barrier();
+		*head = pg_atomic_read_u64(&worker->capture.head_lsn);
+	}
+	LWLockRelease(registry->lock);
+	return queued;
+}
+
+/* Wakes this database's workers of one kind.  Without the lock, at worst it wakes a stranger. */
+void
+registry_wake(WorkerKind kind)
+{
+	foreach_worker(worker)
+	{
+		if (worker->key.database != MyDatabaseId || worker->key.kind != kind)
+			continue;
+
+		/* A manager's latch can be reset while it waits for a lock. */
+		worker->has_news = true;
+		wake(worker->latch);
+	}
+}
+
+static void
+advance(pg_atomic_uint64 *position, XLogRecPtr lsn)
+{
+	uint64 seen = pg_atomic_read_u64(position);
+
+	while (seen < lsn && !pg_atomic_compare_exchange_u64(position, &seen, lsn))
+		continue;
+}
+
+/* Has this database's WAL captured up to lsn.  Agents hear of that only if asked, or of changes. */
+void
+registry_request_capture(XLogRecPtr lsn, bool wake_agents)
+{
+	Worker *worker = find_capture();
+
+	if (worker == NULL)
+		return;
+	if (wake_agents)
+		advance(&worker->capture.awaited_lsn, lsn);
+	advance(&worker->capture.wanted_lsn, lsn);
+	pg_memory_barrier();
+	wake(worker->capture.log_reader);
+}

@@ -1,0 +1,101 @@
+/*
+ * registry.h
+ *	  The workers that should be running, and what they tell each other, in shared memory.
+ */
+#ifndef REPLICATE_REGISTRY_H
+#define REPLICATE_REGISTRY_H
+
+#include "access/xlogdefs.h"
+#include "nodes/pg_list.h"
+#include "port/atomics.h"
+#include "storage/condition_variable.h"
+#include "storage/latch.h"
+#include "storage/lwlock.h"
+
+#include "sync/progress.h"
+
+typedef enum WorkerKind
+{
+	WORKER_NONE,
+	WORKER_MANAGER,
+	WORKER_CAPTURE, /* the queue writer, which starts the log reader */
+	WORKER_AGENT,
+	WORKER_FAREWELL /* removes a dropped subscription's rows from its subscriber */
+} WorkerKind;
+
+typedef struct WorkerKey
+{
+	Oid database;
+	WorkerKind kind;
+	int32 subscription;
+} WorkerKey;
+
+typedef struct CaptureSignals
+{
+	pg_atomic_uint64 wanted_lsn;   /* WAL up to here should be decoded now */
+	pg_atomic_uint64 awaited_lsn;  /* agents must hear when queued_lsn gets here */
+	pg_atomic_uint64 queued_lsn;   /* every commit up to here is in the queue */
+	pg_atomic_uint64 head_lsn;	   /* the last of those */
+	pg_atomic_uint64 caught_up_at; /* when the log reader last saw the end of WAL */
+	Latch *volatile log_reader;	   /* NULL while commits need not wake it */
+} CaptureSignals;
+
+typedef struct AgentSignals
+{
+	pg_atomic_uint64 applied_lsn; /* the subscriber's position */
+	pg_atomic_uint64 synced_lsn;  /* it is initialized and shows every commit up to here */
+} AgentSignals;
+
+typedef struct Worker
+{
+	/* Under the registry's lock */
+	WorkerKey key;
+	bool is_wanted;
+	bool has_news;	 /* a manager must look again before it may leave */
+	bool is_starved; /* the server had no process for it */
+	pid_t pid;
+	Latch *volatile latch;
+	uint32 launch; /* of the process that may attach; zero if none is on its way */
+	TimestampTz launched_at;
+	TimestampTz next_launch;
+	int delay_ms;
+
+	CaptureSignals capture;
+	AgentSignals agent;
+	Progress progress;
+} Worker;
+
+typedef struct Registry
+{
+	LWLock *lock;
+	Latch *volatile launcher;
+	bool needs_scan;			 /* every database must be looked at */
+	pg_atomic_uint32 generation; /* advances when an entry is taken or freed */
+	ConditionVariable changed;	 /* a worker has exited or made progress */
+	int capacity;
+	Worker workers[FLEXIBLE_ARRAY_MEMBER];
+} Registry;
+
+/* NULL unless the library was preloaded. */
+extern Registry *registry;
+extern Worker *my_worker;
+
+extern void registry_request_memory(void);
+extern void registry_require(void);
+
+extern bool registry_request_manager(Oid database);
+extern bool registry_reconcile(const List *wanted);
+extern bool registry_take_news(bool leave_if_none);
+extern void registry_restart(WorkerKey key);
+extern void registry_stop_database(Oid database);
+extern bool registry_has_workers(Oid database, WorkerKind kind);
+
+extern bool registry_attach(int index, uint32 launch);
+extern void registry_note_health(void);
+extern void registry_note_exit(Worker *worker);
+extern Worker *registry_find(WorkerKey key);
+extern XLogRecPtr registry_read_queued(XLogRecPtr *head);
+extern void registry_wake(WorkerKind kind);
+extern void registry_request_capture(XLogRecPtr lsn, bool wake_agents);
+
+#endif
