@@ -8,6 +8,7 @@
 #include "access/xact.h"
 #include "funcapi.h"
 #include "utils/pg_lsn.h"
+#include "utils/resowner.h"
 #include "utils/timestamp.h"
 #include "utils/tuplestore.h"
 
