@@ -22,10 +22,7 @@ start()
 
 clean_up()
 {
-	local server
-	for server in publisher subscriber; do
-		[[ ! -e $server/postmaster.pid ]] || as_server_user pg_ctl -s -D $server -m immediate stop
-	done
+	stop_servers
 	wait
 	rm -rf publisher subscriber "$sockets"
 }

@@ -45,6 +45,15 @@ claim_work_dir()
 	chmod -R a+rX "$work/source"
 }
 
+# An interrupted test leaves its servers running.
+stop_servers()
+{
+	local file
+	find "$run" -name postmaster.pid | while read -r file; do
+		as_server_user pg_ctl -s -D "${file%/*}" -m immediate stop || true
+	done
+}
+
 # copy_postgres ROOT: copy the installation, with its paths, to below ROOT.
 copy_postgres()
 {
@@ -92,4 +101,5 @@ enter_sandbox()
 	unset LANGUAGE "${!LC_@}"
 	export LANG=C.UTF-8
 	cd "$run" || exit
+	trap stop_servers EXIT
 }

@@ -22,6 +22,10 @@ my $items = q{
 	INSERT INTO item VALUES (1, 'one'), (2, 'two'), (3, 'three');
 };
 
+# Left to PostgreSQL::Test::Cluster, a server that has crashed would end all the other tests too.
+my @nodes;
+END { local $? = 0; $_->stop('immediate', fail_ok => 1) for @nodes; }
+
 # start_subscriber(NAME, SETTINGS...): a server that does not load the extension.
 sub start_subscriber
 {
@@ -36,6 +40,7 @@ sub start_subscriber
 		'wal_level = replica',
 		'max_wal_senders = 4', @settings);
 	$node->start;
+	push @nodes, $node;
 	return $node;
 }
 
