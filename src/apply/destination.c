@@ -4,6 +4,8 @@
  */
 #include "postgres.h"
 
+#include "utils/memutils.h"
+
 #include "apply/destination.h"
 
 static const Arguments no_arguments = {0};
@@ -70,7 +72,7 @@ destination_target(Destination *destination, Bytes encoded_shape)
 
 	if (target == NULL)
 	{
-		MemoryContext caller = MemoryContextSwitchTo(destination->context);
+		MemoryContext caller = MemoryContextSwitchTo(AllocSetContextCreate(destination->context, "target", ALLOCSET_SMALL_SIZES));
 
 		target = target_resolve(destination->remote, route->article, encoded_shape);
 		if (route->target != NULL)
@@ -82,6 +84,33 @@ destination_target(Destination *destination, Bytes encoded_shape)
 		MemoryContextSwitchTo(caller);
 	}
 	return target;
+}
+
+/* Call this between transactions, after giving the subscriber's tables indexes or triggers. */
+void
+destination_refresh_targets(Destination *destination)
+{
+	HASH_SEQ_STATUS scan;
+	Route *route;
+
+	hash_seq_init(&scan, destination->routes);
+	while ((route = hash_seq_search(&scan)) != NULL)
+	{
+		Target *outdated = route->target;
+
+		if (outdated == NULL)
+			continue;
+		route->target = NULL;
+		destination_target(destination, outdated->encoded_shape);
+		while (outdated->other_shape != outdated)
+		{
+			Target *other = outdated->other_shape;
+
+			outdated->other_shape = other->other_shape;
+			MemoryContextDelete(other->context);
+		}
+		MemoryContextDelete(outdated->context);
+	}
 }
 
 /* A prepared statement may be planned again at any execution, so this precedes each. */

@@ -43,6 +43,8 @@ extern Route *destination_route(const Destination *destination, Oid relid);
 extern Target *destination_known_target(const Route *route, Bytes encoded_shape);
 extern Target *destination_target(Destination *destination, Bytes encoded_shape);
 
+extern void destination_refresh_targets(Destination *destination);
+
 extern void destination_use_planner(Destination *destination, Planner planner);
 extern void destination_begin(Destination *destination);
 extern void destination_commit(Destination *destination);

@@ -152,4 +152,6 @@ schema_run(Destination *destination, SchemaPhase phase)
 		progress_set_phase(phases[phase].activity, remote_text(steps, first, "object"));
 		run_steps(destination, steps, first, Min(first + stride, remote_count(steps)));
 	}
+	if (remote_count(steps) > 0)
+		destination_refresh_targets(destination);
 }
