@@ -45,7 +45,7 @@ method_for(Oid base_type)
 		case TIMEOID:
 		case TIMESTAMPOID:
 		case TIMESTAMPTZOID:
-			return get_typbyval(base_type) ? VALUE_BY_WIDTH : VALUE_BY_SEND;
+			return FLOAT8PASSBYVAL ? VALUE_BY_WIDTH : VALUE_BY_SEND;
 		case BPCHAROID:
 		case BYTEAOID:
 		case JSONOID:
@@ -70,7 +70,7 @@ method_for(Oid base_type)
 	}
 }
 
-/* Returns the type itself if its values travel in binary, else InvalidOid. */
+/* Returns the type if its values travel in binary, else InvalidOid.  Needs no transaction. */
 Oid
 value_binary_type(Oid base_type)
 {
