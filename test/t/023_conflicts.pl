@@ -16,7 +16,7 @@ my $schema = q{
 	UPDATE item SET big = repeat('x', 10000) WHERE id = 3;
 };
 
-# "mend" undoes "drift". "record" is the key, and the notes of the local and the remote row.
+# "mend" undoes "drift". "record" is the key of the row at stake, its note, and the remote note.
 my @conflicts = (
 	{
 		name => 'an insert of a key that exists',
@@ -56,7 +56,7 @@ my @conflicts = (
 		drift => "INSERT INTO item VALUES (99, 'local', 11)",
 		change => "INSERT INTO item VALUES (11, 'remote', 11)",
 		mend => 'DELETE FROM item WHERE id = 99',
-		record => '11|local|remote',
+		record => '99|local|remote',
 	},
 	{
 		name => 'an update that trips a second unique index',
@@ -64,7 +64,7 @@ my @conflicts = (
 		drift => "INSERT INTO item VALUES (99, 'local', 55)",
 		change => "UPDATE item SET note = 'remote', code = 55 WHERE id = 5",
 		mend => 'DELETE FROM item WHERE id = 99',
-		record => '5|local|remote',
+		record => '99|local|remote',
 	},
 	{
 		# The server itself does not check these under session_replication_role = replica.
@@ -73,7 +73,7 @@ my @conflicts = (
 		drift => "INSERT INTO item (id, note, seat) VALUES (99, 'local', 12)",
 		change => "INSERT INTO item (id, note, seat) VALUES (12, 'remote', 12)",
 		mend => 'DELETE FROM item WHERE id = 99',
-		record => '12|local|remote',
+		record => '99|local|remote',
 	});
 
 my ($pub, $sub, @recorded);
