@@ -43,8 +43,9 @@ for my $call ("pause_subscription('s')", "drop_subscription('s')", 'pause_captur
 # Pausing a subscription.
 $pub->pause_subscription;
 $pub->sql("INSERT INTO item VALUES (7, 'a'), (8, 'b'); DELETE FROM item WHERE id = 1");
-ok($pub->wait_for('SELECT pending_transactions, pending_commands FROM replicate.status', '2|3'),
-	'status counts what a paused subscription has pending');
+$pub->wait_for('SELECT pending_commands >= 3 FROM replicate.status');
+is($pub->status('pending_transactions, pending_commands'),
+	'2|3', 'status counts what a paused subscription has pending');
 is($pub->status("lag > '0'"), 't', 'and shows its lag');
 like($pub->error("SELECT replicate.wait_for_sync('s', '100 ms')"),
 	qr/paused/, 'wait_for_sync says that it is paused');
