@@ -106,4 +106,20 @@ $pub->sync;
 $pub->sql('INSERT INTO item SELECT 2, value FROM item');
 converges($pub, $sub, "neither database's settings change a value");
 
+SKIP:
+{
+	skip 'virtual generated columns need PostgreSQL 18', 1 if $publisher->pg_version < 18;
+
+	($pub, $sub) = replicated_pair(
+		$publisher, $subscriber, 'virtual', q{
+		CREATE TABLE keyed (id int PRIMARY KEY, twice int GENERATED ALWAYS AS (2 * n) VIRTUAL, n int);
+		CREATE TABLE keyless (LIKE keyed INCLUDING GENERATED);
+		INSERT INTO keyed (id, n) VALUES (1, 1), (2, 2);
+	});
+	$pub->sql('INSERT INTO keyless (id, n) SELECT id, n FROM keyed;'
+		  . join('', map { "UPDATE $_ SET n = 5; DELETE FROM $_ WHERE id = 1;" } qw(keyed keyless))
+	);
+	converges($pub, $sub, 'virtual generated columns');
+}
+
 done_testing();
