@@ -53,18 +53,18 @@ my @conflicts = (
 	{
 		name => 'an insert that trips a second unique index',
 		kind => 'unique_violation',
-		drift => "INSERT INTO item VALUES (99, 'local', 11)",
+		drift => "INSERT INTO item VALUES (97, 'local', 11)",
 		change => "INSERT INTO item VALUES (11, 'remote', 11)",
-		mend => 'DELETE FROM item WHERE id = 99',
-		record => '99|local|remote',
+		mend => 'DELETE FROM item WHERE id = 97',
+		record => '97|local|remote',
 	},
 	{
 		name => 'an update that trips a second unique index',
 		kind => 'unique_violation',
-		drift => "INSERT INTO item VALUES (99, 'local', 55)",
+		drift => "INSERT INTO item VALUES (98, 'local', 55)",
 		change => "UPDATE item SET note = 'remote', code = 55 WHERE id = 5",
-		mend => 'DELETE FROM item WHERE id = 99',
-		record => '99|local|remote',
+		mend => 'DELETE FROM item WHERE id = 98',
+		record => '98|local|remote',
 	},
 	{
 		# The server itself does not check these under session_replication_role = replica.
