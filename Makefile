@@ -13,8 +13,8 @@ DATA_built = replicate--$(version).sql
 SCRIPT_PARTS = $(addprefix $(top)src/sql/, \
 	tables.sql queue.sql internal.sql \
 	$(sort $(patsubst $(top)src/sql/%,%,$(wildcard $(top)src/sql/script/*.sql))) \
-	setup.sql articles.sql publications.sql subscriptions.sql capture.sql views.sql \
-	privileges.sql)
+	setup.sql names.sql articles.sql publications.sql views.sql subscriptions.sql capture.sql \
+	validation.sql resync.sql privileges.sql)
 
 PG_CPPFLAGS = -I$(top)src -I$(libpq_srcdir)
 SHLIB_LINK_INTERNAL = $(libpq)

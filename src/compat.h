@@ -14,14 +14,17 @@
 
 #if PG_VERSION_NUM >= 160000
 #include "varatt.h"
+#define owns_database(oid) object_ownercheck(DatabaseRelationId, oid, GetUserId())
 #define slot_is_invalidated(slot) ((slot)->data.invalidated != RS_INVAL_NONE)
 #else
+#define owns_database(oid) pg_database_ownercheck(oid, GetUserId())
 #define slot_is_invalidated(slot) XLogRecPtrIsInvalid((slot)->data.restart_lsn)
 #endif
 
 #if PG_VERSION_NUM >= 170000
 #define decoded_tuple(tuple) (tuple)
 #else
+#define LockHeldByMe(tag, mode, or_stronger) (LockOrStrongerHeldByMe(tag, mode))
 #define decoded_tuple(buffer) ((buffer) ? &(buffer)->tuple : NULL)
 #define ReplicationSlotCreate(name, db_specific, persistency, two_phase, failover, synced) \
 	ReplicationSlotCreate(name, db_specific, persistency, two_phase)

@@ -31,7 +31,7 @@ _PG_init(void)
 							&queue_history_size_mb, queue_history_size_mb, 0, INT_MAX, PGC_SIGHUP,
 							GUC_UNIT_MB, NULL, NULL, NULL);
 	DefineCustomIntVariable("replicate.conflict_retention",
-							"Sets how long conflicts, and the rows that they replaced, are kept.",
+							"Sets how long conflicts, replaced rows and validations are kept.",
 							NULL, &conflict_retention_minutes, conflict_retention_minutes, 0,
 							INT_MAX, PGC_SIGHUP, GUC_UNIT_MIN, NULL, NULL, NULL);
 	MarkGUCPrefixReserved(EXTENSION_NAME);

@@ -4,13 +4,11 @@
  */
 #include "postgres.h"
 
-#include "access/htup_details.h"
 #include "access/xact.h"
 #include "funcapi.h"
 #include "utils/pg_lsn.h"
 #include "utils/resowner.h"
 #include "utils/timestamp.h"
-#include "utils/tuplestore.h"
 
 #include "api/api.h"
 #include "queue/reader.h"
@@ -22,44 +20,6 @@
 PG_FUNCTION_INFO_V1(replicate_worker_report);
 PG_FUNCTION_INFO_V1(replicate_progress_report);
 PG_FUNCTION_INFO_V1(replicate_backlog_report);
-
-/* The values of a result row, in the order of the function's OUT parameters. */
-typedef struct Report
-{
-	int count;
-	Datum values[16];
-	bool nulls[16];
-} Report;
-
-static void
-add(Report *report, Datum value, bool is_known)
-{
-	report->values[report->count] = value;
-	report->nulls[report->count++] = !is_known;
-}
-
-static void
-add_text(Report *report, const char *text)
-{
-	add(report, CStringGetTextDatum(text), text[0] != '\0');
-}
-
-/* For LSNs and times, where zero means unknown. */
-static void
-add_unless_zero(Report *report, uint64 value)
-{
-	add(report, UInt64GetDatum(value), value != 0);
-}
-
-static TupleDesc
-result_descriptor(FunctionCallInfo fcinfo)
-{
-	TupleDesc descriptor;
-
-	if (get_call_result_type(fcinfo, NULL, &descriptor) != TYPEFUNC_COMPOSITE)
-		elog(ERROR, "return type must be a row type");
-	return descriptor;
-}
 
 static const char *
 describe_trouble(const Worker *worker)
@@ -88,29 +48,28 @@ replicate_worker_report(PG_FUNCTION_ARGS)
 		worker = registry_find((WorkerKey){MyDatabaseId, WORKER_MANAGER, 0});
 	if (worker != NULL)
 	{
+		Worker *loader = registry_find((WorkerKey){MyDatabaseId, WORKER_LOADER, subscription});
 		CaptureSignals *capture = &worker->capture;
 		XLogRecPtr queued = pg_atomic_read_u64(&capture->queued_lsn);
 
-		add(&report, Int32GetDatum(worker->pid), worker->pid != 0 && worker->key.kind == key.kind);
-		add_text(&report, describe_trouble(worker));
-		add_unless_zero(&report, subscription != 0 ? pg_atomic_read_u64(&worker->agent.applied_lsn)
-												   : queued);
-		add_unless_zero(&report, pg_atomic_read_u64(&capture->wanted_lsn) > queued
-									 ? pg_atomic_read_u64(&capture->caught_up_at)
-									 : 0);
+		report_add(&report, Int32GetDatum(worker->pid),
+				   worker->pid != 0 && worker->key.kind == key.kind);
+		report_add_text(&report,
+						describe_trouble(loader != NULL && worker->pid != 0 ? loader : worker));
+		report_add_unless_zero(
+			&report, subscription != 0 ? pg_atomic_read_u64(&worker->agent.applied_lsn) : queued);
+		report_add_unless_zero(&report, pg_atomic_read_u64(&capture->caught_up_at));
+		report_add(&report, BoolGetDatum(pg_atomic_read_u64(&capture->wanted_lsn) > queued), true);
 	}
 	LWLockRelease(registry->lock);
 	if (worker == NULL)
 		PG_RETURN_NULL();
-	PG_RETURN_DATUM(
-		HeapTupleGetDatum(heap_form_tuple(result_descriptor(fcinfo), report.values, report.nulls)));
+	PG_RETURN_DATUM(report_to_datum(&report, fcinfo));
 }
 
 Datum
 replicate_progress_report(PG_FUNCTION_ARGS)
 {
-	ReturnSetInfo *result = (ReturnSetInfo *) fcinfo->resultinfo;
-
 	InitMaterializedSRF(fcinfo, 0);
 	for (int i = 0; registry != NULL && i < registry->capacity; i++)
 	{
@@ -125,16 +84,16 @@ replicate_progress_report(PG_FUNCTION_ARGS)
 		LWLockRelease(registry->lock);
 		if (key.database != MyDatabaseId || progress.operation[0] == '\0')
 			continue;
-		add(&report, Int32GetDatum(key.subscription), true);
-		add_text(&report, progress.operation);
-		add_text(&report, progress.phase);
-		add_text(&report, progress.object);
-		add(&report, Int64GetDatum(progress.tables_done), true);
-		add(&report, Int64GetDatum(progress.tables_total), true);
-		add(&report, Int64GetDatum(progress.rows_done), true);
-		add(&report, Int64GetDatum(progress.rows_total), true);
-		add_unless_zero(&report, progress.started_at);
-		tuplestore_putvalues(result->setResult, result->setDesc, report.values, report.nulls);
+		report_add(&report, Int32GetDatum(key.subscription), true);
+		report_add_text(&report, progress.operation);
+		report_add_text(&report, progress.phase);
+		report_add_text(&report, progress.object);
+		report_add_integer(&report, progress.tables_done);
+		report_add_integer(&report, progress.tables_total);
+		report_add_integer(&report, progress.rows_done);
+		report_add_integer(&report, progress.rows_total);
+		report_add_unless_zero(&report, progress.started_at);
+		report_put(&report, fcinfo);
 	}
 	return (Datum) 0;
 }
@@ -174,9 +133,8 @@ replicate_backlog_report(PG_FUNCTION_ARGS)
 
 	if (!measure_backlog(PG_GETARG_LSN(1), PG_GETARG_INT32(0), &backlog))
 		PG_RETURN_NULL();
-	add(&report, Int64GetDatum(backlog.transactions), true);
-	add(&report, Int64GetDatum(backlog.commands), true);
-	add_unless_zero(&report, backlog.oldest_commit);
-	PG_RETURN_DATUM(
-		HeapTupleGetDatum(heap_form_tuple(result_descriptor(fcinfo), report.values, report.nulls)));
+	report_add_integer(&report, backlog.transactions);
+	report_add_integer(&report, backlog.commands);
+	report_add_unless_zero(&report, backlog.oldest_commit);
+	PG_RETURN_DATUM(report_to_datum(&report, fcinfo));
 }

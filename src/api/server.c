@@ -16,6 +16,7 @@
 #include "utils/syscache.h"
 
 #include "api/api.h"
+#include "catalog/query.h"
 #include "worker/hooks.h"
 
 PG_FUNCTION_INFO_V1(replicate_is_preloaded);
@@ -73,6 +74,9 @@ replicate_restart_agent(PG_FUNCTION_ARGS)
 Datum
 replicate_announce_ddl(PG_FUNCTION_ARGS)
 {
+	/* A table may have been renamed. */
+	api_require_internal_call();
+	CacheInvalidateRelcacheByRelid(catalog_relid("publication_tables"));
 	hooks_wake_workers_at_commit();
 	PG_RETURN_VOID();
 }

@@ -41,7 +41,7 @@ replicate_ask_subscriber(PG_FUNCTION_ARGS)
 	PG_RETURN_TEXT_P(result);
 }
 
-/* Raises what a new subscription's agent would, and returns the subscriber's address. */
+/* Raises what loading the articles after the given id would.  Returns the subscriber's address. */
 Datum
 replicate_check_subscription(PG_FUNCTION_ARGS)
 {
@@ -49,13 +49,18 @@ replicate_check_subscription(PG_FUNCTION_ARGS)
 		AllocSetContextCreate(CurrentMemoryContext, "check", ALLOCSET_DEFAULT_SIZES);
 	MemoryContext caller = MemoryContextSwitchTo(context);
 	Destination *destination;
+	List *articles = NIL;
+	ListCell *cell;
 	char *address;
 	text *result;
 
 	api_require_internal_call();
 	destination = destination_connect(subscription_load(PG_GETARG_INT32(0)));
 	position_tables_exist(destination->remote);
-	initialize_check(destination);
+	foreach(cell, destination->subscription->articles)
+		if (((Article *) lfirst(cell))->id > PG_GETARG_INT64(1))
+			articles = lappend(articles, lfirst(cell));
+	initialize_check(destination, articles);
 	schema_script(destination->subscription, remote_version(destination->remote));
 	address = remote_address(destination->remote);
 	MemoryContextSwitchTo(caller);

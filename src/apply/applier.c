@@ -19,6 +19,7 @@
 #include "apply/applier.h"
 #include "apply/position.h"
 #include "apply/repair.h"
+#include "queue/reader.h"
 
 #define STRIDE_SHRINK_FACTOR 4
 #define STRIDE_GROWTH_FACTOR 2
@@ -36,21 +37,6 @@ applier_create(Destination *destination)
 	return applier;
 }
 
-/* Raises the failures that trying shorter runs cannot help with. */
-static void
-raise_unless_in_data(Destination *destination, const RemoteFailure *failure)
-{
-	if (failure->tag == &destination->move_position && failure->sqlerrcode == 0)
-		ereport(ERROR, errcode(ERRCODE_OBJECT_IN_USE),
-				errmsg("the subscriber's position was moved by someone else"));
-	if (failure->tag == &destination->check_column_types && failure->sqlerrcode == 0)
-		ereport(ERROR, errcode(ERRCODE_OBJECT_IN_USE),
-				errmsg("a table's columns were altered on the subscriber"));
-	if (failure->tag == NULL || failure->tag == &destination->move_position ||
-		error_may_pass(failure->sqlerrcode))
-		remote_raise(failure, NULL);
-}
-
 static void
 begin(Applier *applier, const Position *end)
 {
@@ -63,16 +49,19 @@ commit(Applier *applier, const Position *end)
 {
 	Destination *destination = applier->destination;
 
-	if (applier->unchecked != NIL)
+	for (int repairs = 0; applier->unchecked != NIL; repairs++)
 	{
 		RemoteFailure *failure =
 			command_try_all(destination, fold_table_checks(applier->unchecked));
 
-		if (failure != NULL)
-			repair_report_duplicates(failure);
-		list_free(applier->unchecked);
-		applier->unchecked = NIL;
+		if (failure == NULL)
+			break;
+		if (repairs == MOST_REPAIRS)
+			remote_raise(failure, "remove duplicates under a deferrable key");
+		repair_duplicates(destination, end, failure);
 	}
+	list_free(applier->unchecked);
+	applier->unchecked = NIL;
 	destination_commit(destination);
 	destination->position = *end;
 }
@@ -121,8 +110,6 @@ apply_changes_apart(Applier *applier, const Change *changes, int count, const Po
 			   changes[done + length].operation == OPERATION_TRUNCATE)
 			length++;
 		failure = command_try_all(applier->destination, fold_changes(changes + done, length));
-		if (failure != NULL)
-			raise_unless_in_data(applier->destination, failure);
 		if (failure != NULL && is_single)
 			repair_change(applier->destination, changes[done], transaction, failure);
 		stride = next_stride(Min(stride, length), failure == NULL);
@@ -155,7 +142,7 @@ commit_or_roll_back(Applier *applier, const Position *end)
 		commit(applier, end);
 		return true;
 	}
-	raise_unless_in_data(applier->destination, failure);
+	destination_raise_unless_in_data(applier->destination, failure);
 	destination_roll_back(applier->destination, "ROLLBACK");
 	return false;
 }
@@ -211,7 +198,7 @@ complete_part(Applier *applier, const Batch *batch)
 
 	if (failure != NULL)
 	{
-		raise_unless_in_data(destination, failure);
+		destination_raise_unless_in_data(destination, failure);
 		destination_roll_back(destination, "ROLLBACK TO part");
 		apply_changes_apart(applier, batch->changes, batch->nchanges, end_of(batch));
 	}
@@ -287,6 +274,18 @@ resolve_shapes(Applier *applier, const List *shapes)
 	pfree(copies.data);
 }
 
+/* What comes before it is still delivered. */
+pg_noreturn static void
+report_obstacle(Applier *applier, const Batch *batch)
+{
+	char *obstacle = batch->obstacle ? pstrdup(batch->obstacle) : NULL;
+
+	applier_settle(applier);
+	if (obstacle == NULL)
+		queue_report_gap();
+	ereport(ERROR, errcode(ERRCODE_HISTORY_LOST), errmsg_internal("%s", obstacle));
+}
+
 /*
  * Sends the next batch of what is queued up to head, after completing the one before.  Returns
  * false once all has been committed on the subscriber.
@@ -312,6 +311,8 @@ applier_step(Applier *applier, XLogRecPtr head)
 		send_batch(applier, batch);
 		MemoryContextSwitchTo(caller);
 	}
+	if (batch->ends_at_gap || batch->obstacle != NULL)
+		report_obstacle(applier, batch);
 	if (batch->new_shapes != NIL)
 		resolve_shapes(applier, batch->new_shapes);
 	if (is_empty)

@@ -20,8 +20,8 @@
 typedef struct RoutedFrame
 {
 	Frame frame;
-	const Route **routes; /* NULL where the subscriber does not take the table */
-	Target **targets;	  /* NULL where it has not been resolved yet */
+	Route **routes;	  /* NULL where the subscriber does not take the table */
+	Target **targets; /* NULL where it has not been resolved yet */
 } RoutedFrame;
 
 typedef struct BatchBuilder
@@ -30,6 +30,7 @@ typedef struct BatchBuilder
 	StringInfoData changes;
 	StringInfoData transactions;
 	int64 size;
+	int32 subscription;
 } BatchBuilder;
 
 static void
@@ -41,9 +42,12 @@ route_frame(const Destination *destination, RoutedFrame *routed)
 	routed->targets = palloc0(frame->nshapes * sizeof(Target *));
 	for (int i = 0; i < frame->nshapes; i++)
 	{
-		const Route *route = destination_route(destination, shape_decode_relid(frame->shapes[i]));
+		Route *route = destination_route(destination, shape_decode_relid(frame->shapes[i]));
 
 		if (route == NULL || !route->is_loaded)
+			continue;
+		if (route->is_retired && !list_member_int(shape_decode_publications(frame->shapes[i]),
+												  destination->subscription->publication))
 			continue;
 		routed->routes[i] = route;
 		routed->targets[i] = destination_known_target(route, frame->shapes[i]);
@@ -57,12 +61,15 @@ is_wanted(const RoutedFrame *routed, int shape, const Position *transaction)
 }
 
 static void
-add_change(BatchBuilder *builder, const RoutedFrame *routed, const FrameChange *source)
+add_change(BatchBuilder *builder, const RoutedFrame *routed, const FrameChange *source,
+		   const Position *transaction)
 {
 	Batch *batch = builder->batch;
 	Target *target = routed->targets[source->shape];
 	Change change = {target, source->old_row, source->new_row, source->operation, true};
 
+	if (!is_wanted(routed, source->shape, transaction) || source->origin == builder->subscription)
+		return;
 	if (unlikely(target == NULL))
 	{
 		Bytes *shape = &routed->frame.shapes[source->shape];
@@ -75,13 +82,24 @@ add_change(BatchBuilder *builder, const RoutedFrame *routed, const FrameChange *
 		row_check(change.old_row, target->shape->ncolumns);
 	if (change.new_row != NULL)
 		change.is_whole = row_check(change.new_row, target->shape->ncolumns);
-	if (unlikely(target->shape->identity == IDENTITY_NONE) &&
-		(change.operation == OPERATION_UPDATE || change.operation == OPERATION_DELETE))
-		ereport(
-			ERROR, errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
-			errmsg("table %s was changed while it had no replica identity", target->shape->name));
+	if (unlikely(!change.is_whole) && change.old_row != NULL)
+		routed->routes[source->shape]->last_partial_move = transaction->lsn;
+
+	if (unlikely(change.operation == OPERATION_OVERSIZE))
+		batch->obstacle =
+			psprintf("a change of table %s was too large to be captured", target->shape->name);
+	else if (unlikely(target->shape->identity == IDENTITY_NONE) &&
+			 (change.operation == OPERATION_UPDATE || change.operation == OPERATION_DELETE))
+		batch->obstacle =
+			psprintf("table %s was changed while it had no replica identity", target->shape->name);
 	bytes_put(&builder->changes, &change, sizeof(change));
 	batch->nchanges++;
+}
+
+static bool
+is_blocked(const Batch *batch)
+{
+	return batch->new_shapes != NIL || batch->obstacle != NULL;
 }
 
 /* Forgets the changes from this one on. */
@@ -119,7 +137,7 @@ is_undone(BatchReader *reader, uint64 ordinal)
 		   manifest->undone[reader->next_undone].first <= ordinal;
 }
 
-/* Returns false, having added nothing, if the piece has new shapes. */
+/* Returns false, having added nothing, if something in the piece blocks the batch. */
 static bool
 read_piece(BatchReader *reader, BatchBuilder *builder)
 {
@@ -133,9 +151,9 @@ read_piece(BatchReader *reader, BatchBuilder *builder)
 	route_frame(reader->destination, &routed);
 	builder->size += routed.frame.records.size;
 	while (frame_next_change(&routed.frame, &routed.frame.records, &change))
-		if (!is_undone(reader, ordinal++) && is_wanted(&routed, change.shape, &reader->staged))
-			add_change(builder, &routed, &change);
-	if (builder->batch->new_shapes != NIL)
+		if (!is_undone(reader, ordinal++))
+			add_change(builder, &routed, &change, &reader->staged);
+	if (is_blocked(builder->batch))
 	{
 		cut_back(builder, first_change);
 		reader->next_undone = next_undone;
@@ -202,9 +220,8 @@ read_transactions(BatchReader *reader, BatchBuilder *builder, RoutedFrame *route
 		if (transaction.staged && begin_staged(reader, routed, &transaction))
 			return false;
 		while (!transaction.staged && frame_next_change(&routed->frame, &transaction.body, &change))
-			if (is_wanted(routed, change.shape, &transaction.position))
-				add_change(builder, routed, &change);
-		if (builder->batch->new_shapes != NIL)
+			add_change(builder, routed, &change, &transaction.position);
+		if (is_blocked(builder->batch))
 		{
 			cut_back(builder, first_change);
 			return false;
@@ -225,9 +242,8 @@ fill(BatchReader *reader, BatchBuilder *builder, XLogRecPtr head)
 	{
 		XLogRecPtr before = reader->lsn;
 
-		if (!queue_read_after(before, &routed.frame))
-			bytes_report_damage();
-		if (!read_transactions(reader, builder, &routed))
+		builder->batch->ends_at_gap = !queue_read_after(before, &routed.frame);
+		if (builder->batch->ends_at_gap || !read_transactions(reader, builder, &routed))
 			break;
 		if (reader->lsn == before)
 			bytes_report_damage();
@@ -239,14 +255,14 @@ fill(BatchReader *reader, BatchBuilder *builder, XLogRecPtr head)
 
 /*
  * Returns NULL if all up to head, a position in the queue, has been read.  The batch has its own
- * memory context.  It has no transaction if new shapes come first.
+ * memory context.  It has no transaction if it is blocked at once.
  */
 Batch *
 batch_read(BatchReader *reader, XLogRecPtr head)
 {
 	MemoryContext context;
 	MemoryContext caller;
-	BatchBuilder builder = {0};
+	BatchBuilder builder = {.subscription = reader->destination->subscription->id};
 
 	if (reader->lsn >= head && reader->next_piece == reader->manifest.pieces)
 		return NULL;

@@ -24,7 +24,9 @@ typedef struct Batch
 	bool is_part;
 	bool is_first_part;
 	bool is_last_part;
-	List *new_shapes; /* of Bytes; they need targets before more can be read */
+	List *new_shapes;	  /* of Bytes; they need targets before more can be read */
+	bool ends_at_gap;	  /* the queue lacks what follows */
+	const char *obstacle; /* or why the next transaction cannot be applied */
 	List *commands;
 } Batch;
 

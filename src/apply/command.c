@@ -12,6 +12,9 @@
 
 #include "apply/command.h"
 
+/* Each set of unchanged large columns needs a statement of its own, and there can be very many. */
+#define MOST_STATEMENTS 500
+
 /* A partitioned table with a foreign key must be truncated along with its partitions. */
 static const char truncate_block[] =
 	"DECLARE leaves regclass[] := ARRAY[%s]; BEGIN EXECUTE 'TRUNCATE ' || ("
@@ -205,27 +208,14 @@ send_truncate(Destination *destination, const Command *command)
 				 NO_PARAMETERS, command);
 }
 
-/*
- * Binary COPY names no types, so it would misread the values of a column whose type has been
- * altered on the subscriber.  The lock comes first; the check then sees the types that COPY will.
- */
 bool
 command_begin_copy(Destination *destination, const Statement *statement, bool freezes,
 				   const void *tag)
 {
-	Remote *remote = destination->remote;
-	const Target *target = statement->target;
-	const char *values[] = {target->article->target, target->column_types};
+	char *sql =
+		psprintf("%s (FORMAT binary%s)", statement->prepared.sql, freezes ? ", FREEZE" : "");
 
-	destination->check_column_types.sql =
-		"SELECT FROM pg_class c WHERE oid = $1::regclass AND " TARGET_COLUMN_TYPES " = $2";
-	pipeline_run(remote, psprintf("LOCK TABLE %s IN ROW EXCLUSIVE MODE", target->relation),
-				 NO_PARAMETERS, tag);
-	pipeline_execute(remote, &destination->check_column_types,
-					 (Arguments){lengthof(values), values}, 1, &destination->check_column_types);
-	return pipeline_begin_copy(
-		remote,
-		psprintf("%s (FORMAT binary%s)", statement->prepared.sql, freezes ? ", FREEZE" : ""), tag);
+	return pipeline_begin_copy(destination->remote, sql, tag);
 }
 
 static void
@@ -254,13 +244,32 @@ command_send(Destination *destination, Command *command)
 	}
 }
 
+/*
+ * Ends with a check of the tables: a column that has been altered on the subscriber could round or
+ * misread values, and a new trigger must not be given folded changes.
+ */
 void
 command_send_all(Destination *destination, const List *commands)
 {
+	static uint64 serial = 0;
+	List *targets = NIL;
 	ListCell *cell;
 
+	serial++;
 	foreach(cell, commands)
-		command_send(destination, lfirst(cell));
+	{
+		Command *command = lfirst(cell);
+		Target *target = command->statement ? command->statement->target : NULL;
+
+		command_send(destination, command);
+		destination->is_worn |= target != NULL && list_length(target->statements) > MOST_STATEMENTS;
+		if (target != NULL && target->send_serial != serial)
+		{
+			target->send_serial = serial;
+			targets = lappend(targets, target);
+		}
+	}
+	destination_check_targets(destination, targets);
 }
 
 /* Runs a command that selects rows, and returns them. */
@@ -283,11 +292,11 @@ command_try_all(Destination *destination, const List *commands)
 	command_send_all(destination, commands);
 	failure = pipeline_finish(remote);
 
-	/* Without a tag, it is of something that was sent before the savepoint. */
-	if (failure != NULL && (failure->tag == NULL || error_may_pass(failure->sqlerrcode)))
-		remote_raise(failure, NULL);
 	if (failure != NULL)
+	{
+		destination_raise_unless_in_data(destination, failure);
 		destination_roll_back(destination, "ROLLBACK TO attempt");
+	}
 	pipeline_run(remote, "RELEASE attempt", NO_PARAMETERS, NULL);
 	return failure;
 }

@@ -37,53 +37,50 @@ conflict_record_repair(Destination *destination, const Conflict *conflict)
 							conflict->key,
 							conflict->kind,
 							conflict->local_row,
-							conflict->remote_row};
+							conflict->remote_row,
+							conflict->resolution};
 
 	destination->record_conflict.sql =
 		"INSERT INTO replicate.subscriber_conflicts"
 		" (token, lsn, table_name, key, kind, local_row, remote_row, resolution)"
-		" VALUES ($1, $2, $3, $4, $5, $6, $7, 'repaired')";
+		" VALUES ($1, $2, $3, $4, $5, $6, $7, $8)";
 	pipeline_execute(destination->remote, &destination->record_conflict,
 					 (Arguments){lengthof(values), values}, 1, NULL);
 	destination->has_conflicts = true;
 }
 
-/* Nothing was replaced, so this goes straight to the publisher's table. */
+/* For a conflict that replaces nothing on the subscriber. */
 void
-conflict_record_stop(const Destination *destination, const Conflict *conflict)
+conflict_record_here(const Destination *destination, const Conflict *conflict)
 {
 	catalog_query("INSERT INTO replicate.conflict_log"
 				  " (subscription, lsn, table_name, key, kind, local_row, remote_row, resolution)"
-				  " VALUES ($1, $2::pg_lsn, $3, $4::json, $5, $6::json, $7::json, 'stopped')",
+				  " VALUES ($1, $2::pg_lsn, $3, $4::json, $5, $6::json, $7::json, $8)",
 				  PARAMETERS(destination->subscription->name, lsn_or_null(conflict->lsn),
 							 conflict->table_name, conflict->key, conflict->kind,
-							 conflict->local_row, conflict->remote_row));
+							 conflict->local_row, conflict->remote_row, conflict->resolution));
 }
 
 /* Needs both sides to be outside a transaction. */
 void
-conflict_fetch_all(Destination *destination)
+conflict_fetch_all(Remote *remote, const char *token, const char *subscription)
 {
-	const Subscription *subscription = destination->subscription;
 	MemoryContext context =
 		AllocSetContextCreate(CurrentMemoryContext, "conflicts", ALLOCSET_DEFAULT_SIZES);
 	MemoryContext caller = MemoryContextSwitchTo(context);
 
-	destination->has_conflicts = false;
 	for (;;)
 	{
-		RemoteRows *rows =
-			remote_query(destination->remote, fetch_records, PARAMETERS(subscription->token));
+		RemoteRows *rows = remote_query(remote, fetch_records, PARAMETERS(token));
 
 		if (remote_text(rows, 0, "records") == NULL)
 			break;
 		catalog_query("SELECT replicate.store_conflicts($1, $2::json)",
-					  PARAMETERS(subscription->name, remote_text(rows, 0, "records")));
+					  PARAMETERS(subscription, remote_text(rows, 0, "records")));
 		XLogFlush(GetXLogInsertEndRecPtr());
 		remote_query(
-			destination->remote,
-			"DELETE FROM replicate.subscriber_conflicts WHERE token = $1 AND id = ANY ($2)",
-			PARAMETERS(subscription->token, remote_text(rows, 0, "ids")));
+			remote, "DELETE FROM replicate.subscriber_conflicts WHERE token = $1 AND id = ANY ($2)",
+			PARAMETERS(token, remote_text(rows, 0, "ids")));
 		MemoryContextReset(context);
 	}
 	MemoryContextSwitchTo(caller);

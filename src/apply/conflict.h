@@ -16,10 +16,11 @@ typedef struct Conflict
 	const char *key;
 	const char *local_row;
 	const char *remote_row;
+	const char *resolution;
 } Conflict;
 
 extern void conflict_record_repair(Destination *destination, const Conflict *conflict);
-extern void conflict_record_stop(const Destination *destination, const Conflict *conflict);
-extern void conflict_fetch_all(Destination *destination);
+extern void conflict_record_here(const Destination *destination, const Conflict *conflict);
+extern void conflict_fetch_all(Remote *remote, const char *token, const char *subscription);
 
 #endif

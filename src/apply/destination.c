@@ -10,6 +10,17 @@
 
 static const Arguments no_arguments = {0};
 
+Route *
+destination_add_route(Destination *destination, const Article *article)
+{
+	Route *route = hash_search(destination->routes, &article->relid, HASH_ENTER, NULL);
+
+	*route = (Route){.relid = article->relid,
+					 .article = article,
+					 .repairs_conflicts = destination->subscription->repairs_conflicts};
+	return route;
+}
+
 /* The session lives in the current memory context. */
 Destination *
 destination_connect(Subscription *subscription)
@@ -27,12 +38,7 @@ destination_connect(Subscription *subscription)
 	destination->remote = remote_connect(subscription->dsn, subscription->needs_password);
 	destination->subscription = subscription;
 	foreach(cell, subscription->articles)
-	{
-		const Article *article = lfirst(cell);
-		Route *route = hash_search(destination->routes, &article->relid, HASH_ENTER, NULL);
-
-		*route = (Route){.relid = article->relid, .article = article};
-	}
+		destination_add_route(destination, lfirst(cell));
 
 	/* Foreign keys and ordinary triggers have done their work on the publisher. */
 	pipeline_run(destination->remote, "SET session_replication_role = replica", NO_PARAMETERS,
@@ -72,7 +78,8 @@ destination_target(Destination *destination, Bytes encoded_shape)
 
 	if (target == NULL)
 	{
-		MemoryContext caller = MemoryContextSwitchTo(AllocSetContextCreate(destination->context, "target", ALLOCSET_SMALL_SIZES));
+		MemoryContext caller = MemoryContextSwitchTo(
+			AllocSetContextCreate(destination->context, "target", ALLOCSET_SMALL_SIZES));
 
 		target = target_resolve(destination->remote, route->article, encoded_shape);
 		if (route->target != NULL)
@@ -144,7 +151,7 @@ destination_begin(Destination *destination)
 void
 destination_commit(Destination *destination)
 {
-	pipeline_finish_or_raise(destination->remote, NULL);
+	destination_finish_or_raise(destination);
 	pipeline_execute(destination->remote, &destination->commit, no_arguments, ANY_ROW_COUNT, NULL);
 	pipeline_finish_or_raise(destination->remote, "commit");
 }
@@ -155,4 +162,61 @@ destination_roll_back(Destination *destination, const char *command)
 {
 	pipeline_run(destination->remote, command, NO_PARAMETERS, NULL);
 	destination->planner = PLANNER_UNKNOWN;
+}
+
+/* Sends a check that the tables, which must have been written and so locked, are as we know them.
+ */
+void
+destination_check_targets(Destination *destination, const List *targets)
+{
+	StringInfo relids = makeStringInfo();
+	StringInfo signatures = makeStringInfo();
+	ListCell *cell;
+
+	if (targets == NIL)
+		return;
+	foreach(cell, targets)
+	{
+		const Target *target = lfirst(cell);
+		char separator = relids->len == 0 ? '{' : ',';
+
+		appendStringInfo(relids, "%c%u", separator, target->remote_relid);
+		appendStringInfo(signatures, "%c" INT64_FORMAT, separator, target->signature);
+	}
+	appendStringInfoChar(relids, '}');
+	appendStringInfoChar(signatures, '}');
+	destination->check_targets.sql =
+		"SELECT FROM (SELECT unnest($1::oid[]) AS oid, unnest($2::bigint[]) AS signature) c"
+		" WHERE signature = " TARGET_SIGNATURE;
+	destination_use_planner(destination, PLANNER_PROBING);
+	pipeline_execute(destination->remote, &destination->check_targets,
+					 (Arguments){PARAMETERS(relids->data, signatures->data)}, list_length(targets),
+					 &destination->check_targets);
+}
+
+/* Raises the failures that are not due to the rows.  A fresh session mends the first two. */
+void
+destination_raise_unless_in_data(const Destination *destination, const RemoteFailure *failure)
+{
+	bool is_position = failure->tag == &destination->move_position;
+	bool is_check = failure->tag == &destination->check_targets;
+
+	if (failure->sqlerrcode == 0 && (is_position || is_check))
+		ereport(ERROR, errcode(ERRCODE_OBJECT_IN_USE),
+				is_check ? errmsg("a table has been altered on the subscriber")
+						 : errmsg("the subscriber's position was moved by someone else"),
+				errhint("Try again."));
+	if (failure->tag == NULL || is_position || is_check || error_may_pass(failure->sqlerrcode))
+		remote_raise(failure, NULL);
+}
+
+void
+destination_finish_or_raise(Destination *destination)
+{
+	RemoteFailure *failure = pipeline_finish(destination->remote);
+
+	if (failure == NULL)
+		return;
+	destination_raise_unless_in_data(destination, failure);
+	remote_raise(failure, NULL);
 }

@@ -25,6 +25,7 @@ typedef struct TrackedRow
 	NetRow net;
 	Target *target;
 	Row last_seen;			 /* for a row that came and went */
+	Bytes *merged;			 /* by column, once a change has left values to an earlier one */
 	struct TrackedRow *twin; /* another live row with the same identity */
 	bool is_whole;
 	bool changes_key;
@@ -137,6 +138,20 @@ live_rows(Fold *fold, const Target *target, Bytes key)
 	return entry;
 }
 
+/* Copies no value: a large one may be left unchanged by thousands of updates. */
+static void
+merge(TrackedRow *row, Row newer)
+{
+	int ncolumns = row->target->shape->ncolumns;
+
+	if (row->merged == NULL)
+	{
+		row->merged = palloc(ncolumns * sizeof(Bytes));
+		row_split(row->net.latest, ncolumns, row->merged);
+	}
+	row_overlay(newer, ncolumns, row->merged);
+}
+
 static void
 track(Fold *fold, const Change *change)
 {
@@ -163,9 +178,10 @@ track(Fold *fold, const Change *change)
 	{
 		row->net.latest = change->new_row;
 		row->is_whole = change->is_whole;
+		row->merged = NULL;
 	}
 	else
-		row->net.latest = row_merge(change->new_row, row->net.latest, target->shape->ncolumns);
+		merge(row, change->new_row);
 	if (change->new_row == NULL)
 		return;
 
@@ -192,6 +208,8 @@ assign(Fold *fold, TrackedRow *row)
 	StatementForm form = {STATEMENT_INSERT};
 	Statement *statement;
 
+	if (row->merged != NULL)
+		row->net.latest = row_join(row->merged, row->target->shape->ncolumns);
 	if (row->net.origin == NULL && row->net.latest == NULL)
 	{
 		/* It came and went; but a row with its key on the subscriber is still a conflict. */

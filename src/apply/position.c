@@ -8,6 +8,7 @@
  */
 #include "postgres.h"
 
+#include "access/xlog.h"
 #include "utils/builtins.h"
 #include "utils/timestamp.h"
 
@@ -24,9 +25,11 @@ static const char create_tables[] =
 	" IF to_regnamespace('replicate') IS NULL THEN CREATE SCHEMA replicate; END IF;"
 	" CREATE TABLE IF NOT EXISTS replicate.subscriber_positions (token uuid PRIMARY KEY,"
 	"  subscription text NOT NULL, format int NOT NULL, epoch bigint NOT NULL,"
-	"  lsn pg_lsn NOT NULL, xid bigint NOT NULL, committed_at timestamptz NOT NULL);"
+	"  lsn pg_lsn NOT NULL, xid bigint NOT NULL, committed_at timestamptz NOT NULL,"
+	"  revision bigint NOT NULL DEFAULT 0);"
 	" CREATE TABLE IF NOT EXISTS replicate.subscriber_tables (token uuid, article bigint,"
-	"  target text NOT NULL, cut_lsn pg_lsn, cut_snapshot pg_snapshot,"
+	"  relid oid NOT NULL, target text NOT NULL, cut_lsn pg_lsn, cut_snapshot pg_snapshot,"
+	"  has_loan boolean NOT NULL DEFAULT false,"
 	"  PRIMARY KEY (token, article));"
 	" CREATE TABLE IF NOT EXISTS replicate.subscriber_steps (token uuid,"
 	"  id bigint GENERATED ALWAYS AS IDENTITY, phase text NOT NULL, object text NOT NULL,"
@@ -75,14 +78,17 @@ token_of(const Destination *destination)
 	return destination->subscription->token;
 }
 
-/* Sets the destination's position from the subscriber's, if that has one. */
+/* Sets the destination's position from the subscriber's, if that has one.  A lock holds delivery.
+ */
 bool
-position_load(Destination *destination)
+position_load(Destination *destination, bool locks)
 {
 	const Subscription *subscription = destination->subscription;
-	RemoteRows *rows = remote_query(destination->remote,
-									"SELECT * FROM replicate.subscriber_positions WHERE token = $1",
-									PARAMETERS(subscription->token));
+	RemoteRows *rows =
+		remote_query(destination->remote,
+					 psprintf("SELECT * FROM replicate.subscriber_positions WHERE token = $1%s",
+							  locks ? " FOR UPDATE" : ""),
+					 PARAMETERS(subscription->token));
 
 	if (remote_count(rows) == 0)
 		return false;
@@ -98,6 +104,7 @@ position_load(Destination *destination)
 						"SELECT replicate.drop_subscription(%s);",
 						quote_literal_cstr(subscription->name)));
 	destination->position.lsn = lsn_from_text(remote_text(rows, 0, "lsn"));
+	destination->revision = remote_integer(rows, 0, "revision");
 	destination->position.xid = remote_integer(rows, 0, "xid");
 	destination->position.committed_at = DatumGetTimestampTz(
 		DirectFunctionCall3(timestamptz_in, CStringGetDatum(remote_text(rows, 0, "committed_at")),
@@ -120,7 +127,7 @@ position_claim(Destination *destination)
 	}
 
 	/* A publisher that has been replaced fails here, before it can disturb its successor. */
-	position_load(destination);
+	position_load(destination, false);
 	attempt =
 		remote_query(remote, "SELECT pg_try_advisory_lock(" LOCK_CLASS ", hashtext($1)) AS got",
 					 PARAMETERS(token));
@@ -136,40 +143,77 @@ position_claim(Destination *destination)
 		PARAMETERS(token, integer_to_text(destination->subscription->epoch)));
 }
 
-static int
-compare_article_ids(const void *id, const void *cell)
+static void
+open_loan(Destination *destination, Route *route, XLogRecPtr lsn)
 {
-	int64 first = *(const int64 *) id;
-	int64 second = ((const Article *) lfirst((const ListCell *) cell))->id;
+	MemoryContext caller = MemoryContextSwitchTo(destination->context);
 
-	return (first > second) - (first < second);
+	if (XLogRecPtrIsInvalid(route->loan_until))
+	{
+		route->loan_from = lsn;
+		destination->lent_routes = lappend(destination->lent_routes, route);
+	}
+	route->loan_until = GetXLogInsertEndRecPtr();
+	MemoryContextSwitchTo(caller);
+}
+
+static bool
+is_target_taken(const Subscription *subscription, const char *target)
+{
+	ListCell *cell;
+
+	foreach(cell, subscription->articles)
+		if (strcmp(((Article *) lfirst(cell))->target, target) == 0)
+			return true;
+	return false;
+}
+
+/* Transactions from before a table was dropped must still arrive whole, if it is there. */
+static Route *
+find_route(Destination *destination, const RemoteRows *rows, int row)
+{
+	Article stored = {remote_integer(rows, row, "article"),
+					  (Oid) remote_integer(rows, row, "relid")};
+	Route *route = destination_route(destination, stored.relid);
+
+	if (route != NULL)
+		return route->article->id == stored.id ? route : NULL;
+	stored.target = pstrdup(remote_text(rows, row, "target"));
+	if (!remote_boolean(rows, row, "exists") ||
+		is_target_taken(destination->subscription, stored.target))
+		return NULL;
+	route =
+		destination_add_route(destination, memcpy(palloc(sizeof(stored)), &stored, sizeof(stored)));
+	route->is_retired = true;
+	return route;
 }
 
 /* Learns which articles the subscriber has, and as of which cuts. */
 void
 position_load_routes(Destination *destination)
 {
-	const List *articles = destination->subscription->articles;
-	RemoteRows *rows = remote_query(destination->remote,
-									"SELECT * FROM replicate.subscriber_tables WHERE token = $1",
-									PARAMETERS(token_of(destination)));
+	RemoteRows *rows = remote_query(
+		destination->remote,
+		"SELECT *, to_regclass(target) IS NOT NULL AS exists FROM replicate.subscriber_tables"
+		" WHERE token = $1 ORDER BY article DESC",
+		PARAMETERS(token_of(destination)));
 	MemoryContext caller = MemoryContextSwitchTo(destination->context);
 
-	for (int row = 0; row < remote_count(rows) && articles != NIL; row++)
+	for (int row = 0; row < remote_count(rows); row++)
 	{
-		int64 id = remote_integer(rows, row, "article");
 		const char *lsn = remote_text(rows, row, "cut_lsn");
-		const ListCell *cell = bsearch(&id, articles->elements, articles->length, sizeof(ListCell),
-									   compare_article_ids);
-		Route *route;
+		Route *route = find_route(destination, rows, row);
 
-		if (cell == NULL)
+		if (route == NULL)
 			continue;
-		route = destination_route(destination, ((Article *) lfirst(cell))->relid);
 		route->is_planned = true;
 		route->is_loaded = lsn != NULL;
 		if (route->is_loaded)
 			route->cut = cut_from_text(lsn_from_text(lsn), remote_text(rows, row, "cut_snapshot"));
+
+		/* What was delivered since is not known, so the loan counts as gone wrong. */
+		if (remote_boolean(rows, row, "has_loan"))
+			open_loan(destination, route, InvalidXLogRecPtr);
 	}
 	MemoryContextSwitchTo(caller);
 }
@@ -180,19 +224,33 @@ time_to_text(TimestampTz time)
 	return DatumGetCString(DirectFunctionCall1(timestamptz_out, TimestampTzGetDatum(time)));
 }
 
+/* Starts over: no table counts as loaded.  Steps that are left to do stay. */
 void
-position_create(Destination *destination, const Position *start)
+position_reset(Destination *destination, const Position *start)
 {
 	const Subscription *subscription = destination->subscription;
+	ListCell *cell;
 
-	remote_query(destination->remote,
-				 "INSERT INTO replicate.subscriber_positions"
-				 " VALUES ($1, $2, " SUBSCRIBER_FORMAT ", $3, $4, $5, $6)",
+	destination_begin(destination);
+	pipeline_run(destination->remote,
+				 "WITH t AS (DELETE FROM replicate.subscriber_tables WHERE token IN ($1, $2))"
+				 " DELETE FROM replicate.subscriber_positions WHERE token IN ($1, $2)",
+				 PARAMETERS(subscription->token, subscription->loader_token), NULL);
+	pipeline_run(destination->remote,
+				 "UPDATE replicate.subscriber_steps SET token = $1 WHERE token = $2",
+				 PARAMETERS(subscription->token, subscription->loader_token), NULL);
+	pipeline_run(destination->remote,
+				 "INSERT INTO replicate.subscriber_positions VALUES ($1, $2, " SUBSCRIBER_FORMAT
+				 ", $3, $4, $5, $6)",
 				 PARAMETERS(subscription->token, subscription->name,
 							integer_to_text(subscription->epoch), lsn_to_text(start->lsn),
-							integer_to_text((int64) start->xid),
-							time_to_text(start->committed_at)));
+							integer_to_text((int64) start->xid), time_to_text(start->committed_at)),
+				 NULL);
+	destination_commit(destination);
 	destination->position = *start;
+	destination->revision = 0;
+	foreach(cell, subscription->articles)
+		destination_add_route(destination, lfirst(cell));
 }
 
 /* Fails, tagged with the statement, unless the position is still the one that we know. */
@@ -206,11 +264,12 @@ position_move(Destination *destination, const Position *end)
 		lsn_to_text(end->lsn),
 		integer_to_text((int64) end->xid),
 		time_to_text(end->committed_at),
+		integer_to_text(destination->revision),
 	};
 
 	destination->move_position.sql =
 		"UPDATE replicate.subscriber_positions SET lsn = $4, xid = $5, committed_at = $6"
-		" WHERE token = $1 AND epoch = $2 AND lsn = $3";
+		" WHERE token = $1 AND epoch = $2 AND lsn = $3 AND revision = $7";
 	pipeline_execute(destination->remote, &destination->move_position,
 					 (Arguments){lengthof(values), values}, 1, &destination->move_position);
 }
@@ -221,17 +280,20 @@ position_make_durable(Destination *destination)
 {
 	destination_begin(destination);
 	pipeline_run(destination->remote, "SET LOCAL synchronous_commit = local", NO_PARAMETERS, NULL);
-	position_move(destination, &destination->position);
+	pipeline_run(destination->remote,
+				 "UPDATE replicate.subscriber_positions SET lsn = lsn WHERE token = $1",
+				 PARAMETERS(token_of(destination)), NULL);
 	destination_commit(destination);
 }
 
-/* This and the next are part of the caller's transaction. */
+/* This and the next two are part of the caller's transaction. */
 void
 position_store_planned(Destination *destination, Route *route)
 {
-	pipeline_run(destination->remote, "INSERT INTO replicate.subscriber_tables VALUES ($1, $2, $3)",
+	pipeline_run(destination->remote,
+				 "INSERT INTO replicate.subscriber_tables VALUES ($1, $2, $3, $4)",
 				 PARAMETERS(token_of(destination), integer_to_text(route->article->id),
-							route->article->target),
+							integer_to_text(route->relid), route->article->target),
 				 NULL);
 	route->is_planned = true;
 }
@@ -250,14 +312,83 @@ position_store_loaded(Destination *destination, Route *route, const Cut *cut)
 	route->cut = *cut;
 }
 
-/* Rows that conflicts have replaced stay: they may be the only copy. */
+static void
+store_has_loan(Destination *destination, const Route *route, const char *value)
+{
+	pipeline_run(destination->remote,
+				 "UPDATE replicate.subscriber_tables SET has_loan = $3"
+				 " WHERE token = $1 AND article = $2 AND has_loan <> $3",
+				 PARAMETERS(token_of(destination), integer_to_text(route->article->id), value),
+				 NULL);
+}
+
+/* Notes that a repair in the transaction at lsn has used the publisher's current row. */
+void
+position_store_loan(Destination *destination, Route *route, XLogRecPtr lsn)
+{
+	open_loan(destination, route, lsn);
+	store_has_loan(destination, route, "true");
+}
+
+/*
+ * Ends the loans that delivery, which is between transactions at lsn, has caught up with.  A table
+ * in which one may have gone wrong is compared and mended; returns whether there is one.
+ */
+bool
+position_settle_loans(Destination *destination, XLogRecPtr lsn)
+{
+	bool requested = false;
+	ListCell *cell;
+
+	foreach(cell, destination->lent_routes)
+	{
+		Route *route = lfirst(cell);
+
+		if (route->loan_until > lsn)
+			continue;
+		if (route->last_partial_move >= route->loan_from)
+		{
+			subscription_request_resync(destination->subscription->id, route->relid);
+			requested = true;
+		}
+		store_has_loan(destination, route, "false");
+		route->loan_until = InvalidXLogRecPtr;
+		destination->lent_routes = foreach_delete_current(destination->lent_routes, cell);
+	}
+	destination_finish_or_raise(destination);
+	return requested;
+}
+
+/*
+ * Gives the loader's tables to the agent, unless that is ahead.  Their new cut contains all up to
+ * the loader's position, and the new revision fails whatever the agent has read without them.
+ */
+bool
+position_hand_over(Destination *destination, const char *agent_token)
+{
+	uint64 next_xid = U64FromFullTransactionId(ReadNextFullTransactionId());
+	Cut all = {destination->position.lsn, next_xid, next_xid};
+	RemoteRows *moved = remote_query(
+		destination->remote,
+		"WITH agent AS (UPDATE replicate.subscriber_positions SET revision = revision + 1"
+		"  WHERE token = $2 AND lsn <= $3 RETURNING token),"
+		" t AS (UPDATE replicate.subscriber_tables t SET token = agent.token, cut_lsn = $3,"
+		"  cut_snapshot = $4 FROM agent WHERE t.token = $1),"
+		" s AS (UPDATE replicate.subscriber_steps s SET token = agent.token FROM agent"
+		"  WHERE s.token = $1)"
+		" DELETE FROM replicate.subscriber_positions p USING agent WHERE p.token = $1 RETURNING 1",
+		PARAMETERS(token_of(destination), agent_token, lsn_to_text(all.lsn),
+				   cut_snapshot_to_text(&all)));
+
+	return remote_count(moved) > 0;
+}
+
 void
 position_forget(Remote *remote, const char *token)
 {
-	if (position_tables_exist(remote))
-		remote_query(remote,
-					 "WITH t AS (DELETE FROM replicate.subscriber_tables WHERE token = $1),"
-					 " s AS (DELETE FROM replicate.subscriber_steps WHERE token = $1)"
-					 " DELETE FROM replicate.subscriber_positions WHERE token = $1",
-					 PARAMETERS(token));
+	remote_query(remote,
+				 "WITH t AS (DELETE FROM replicate.subscriber_tables WHERE token = $1),"
+				 " s AS (DELETE FROM replicate.subscriber_steps WHERE token = $1)"
+				 " DELETE FROM replicate.subscriber_positions WHERE token = $1",
+				 PARAMETERS(token));
 }

@@ -12,39 +12,13 @@
 #include "utils/builtins.h"
 #include "utils/lsyscache.h"
 
+#include "apply/blockers.h"
 #include "apply/conflict.h"
+#include "apply/position.h"
 #include "apply/repair.h"
 #include "apply/source.h"
 
 #define LONGEST_KEY_IN_MESSAGE 200
-
-/* More than any table's unique indexes can ask for; past it, something undoes our repairs. */
-#define MOST_REPAIRS 100
-
-/*
- * For the index named $2, unless it uses a column outside $3: its expressions on a new row, and
- * the condition under which a stored row collides with those.
- */
-static const char describe_index[] =
-	"SELECT string_agg(format('%s AS e%s', expression, n), ', ') AS candidate,"
-	" string_agg(format('(%1$s%2$s %3$s (SELECT e%4$s FROM candidate)'"
-	"  || CASE WHEN indnullsnotdistinct"
-	"   THEN ' OR num_nulls(%1$s, (SELECT e%4$s FROM candidate)) = 2)' ELSE ')' END,"
-	"  expression, ' COLLATE ' || nullif(indcollation[n], 0)::regcollation,"
-	"  format('OPERATOR(%s.%s)', oprnamespace::regnamespace, oprname), n), ' AND ')"
-	" || coalesce(' AND ' || min(pg_get_expr(indpred, indrelid)), '') AS collision"
-	" FROM pg_index i JOIN pg_class ON pg_class.oid = indexrelid,"
-	" generate_series(0, indnkeyatts - 1) n,"
-	" format('(%s)', pg_get_indexdef(indexrelid, n + 1, false)) expression, pg_operator o"
-	" WHERE indrelid = $1::regclass AND relname = $2 AND o.oid = coalesce("
-	"  (SELECT conexclop[n + 1] FROM pg_constraint WHERE conindid = indexrelid AND contype = 'x'),"
-	"  (SELECT amopopr FROM pg_amop JOIN pg_opclass c ON amopfamily = opcfamily"
-	"   WHERE c.oid = indclass[n] AND amoplefttype = opcintype AND amoprighttype = opcintype"
-	"   AND amopstrategy = 3))"
-	" AND NOT EXISTS (SELECT FROM pg_attribute WHERE attrelid = indrelid AND attnum > 0"
-	"  AND NOT $3::jsonb ? attname AND (attnum = ANY (indkey) OR EXISTS (SELECT FROM pg_depend"
-	"   WHERE (classid, objid, refobjid, refobjsubid)"
-	"    = ('pg_class'::regclass, indexrelid, indrelid, attnum))))";
 
 typedef struct Repair
 {
@@ -67,6 +41,8 @@ describe_change(const Change *change)
 
 	if (change->operation == OPERATION_TRUNCATE)
 		return psprintf("truncate table %s", target->article->target);
+	if (change_key_row(change) == NULL)
+		return psprintf("commit changes to table %s", target->article->target);
 	key = row_as_json(target->shape, change_key_row(change), true);
 	length = pg_mbcliplen(key, (int) strlen(key), LONGEST_KEY_IN_MESSAGE);
 	return psprintf("%s row %.*s%s of table %s",
@@ -82,19 +58,6 @@ report_failure(const Repair *repair, RemoteFailure *failure)
 	target_raise(repair->target, failure, describe_change(&repair->original));
 }
 
-void
-repair_report_duplicates(const RemoteFailure *failure)
-{
-	const Statement *check = ((const Command *) failure->tag)->statement;
-
-	if (failure->sqlerrcode != 0)
-		remote_raise(failure, NULL);
-	ereport(ERROR, errcode(ERRCODE_UNIQUE_VIOLATION),
-			errmsg("table %s would hold duplicates under deferrable key %s on the subscriber",
-				   check->target->article->target, check->form.key->name),
-			errhint("On the subscriber, remove the rows that the publisher does not have."));
-}
-
 /* Returns only if the publisher is to win. */
 static void
 declare_conflict(const Repair *repair, const char *kind, const char *what, Row key_row,
@@ -107,30 +70,34 @@ declare_conflict(const Repair *repair, const char *kind, const char *what, Row k
 						 kind,
 						 row_as_json(shape, key_row, true),
 						 local_row,
-						 remote_row ? row_as_json(shape, remote_row, false) : NULL};
+						 remote_row ? row_as_json(shape, remote_row, false) : NULL,
+						 "repaired"};
 	const char *doing;
 
-	if (repair->destination->subscription->repairs_conflicts)
+	if (destination_route(repair->destination, shape->relid)->repairs_conflicts)
 	{
 		conflict_record_repair(repair->destination, &conflict);
 		return;
 	}
-	conflict_record_stop(repair->destination, &conflict);
+	conflict.resolution = "stopped";
+	conflict_record_here(repair->destination, &conflict);
 	doing = describe_change(&repair->original);
 
 	/* The error would take the record with it. */
 	catalog_end(repair->began_transaction);
 	ereport(ERROR, errcode(ERRCODE_INTEGRITY_CONSTRAINT_VIOLATION),
 			errmsg("conflict (%s): could not %s on the subscriber: %s", kind, doing, what),
-			errhint("The rows are in replicate.conflicts. Correct the subscriber, or set "
-					"on_conflict to 'repair'."));
+			errhint("The rows are in replicate.conflicts. To let the publisher win and go on, run: "
+					"SELECT * FROM replicate.resync(%s, tables => ARRAY[%s]);",
+					quote_literal_cstr(repair->destination->subscription->name),
+					quote_literal_cstr(shape->name)));
 }
 
 /* Returns the subscriber's row with that key as JSON, or NULL. */
 static char *
 find_row(const Repair *repair, Row key_row)
 {
-	StatementForm form = {.kind = STATEMENT_FIND, .is_small = !repair->target->has_unique_key};
+	StatementForm form = {.kind = STATEMENT_FETCH, .is_small = !repair->target->has_unique_key};
 	Command *command = command_for_row(statement_for(repair->target, form), key_row, NULL);
 	RemoteRows *rows = command_query(repair->destination, command);
 
@@ -153,6 +120,20 @@ make_change(const Repair *repair, Operation operation, Row old_row, Row new_row)
 		report_failure(repair, failure);
 }
 
+/* Returns the publisher's row as it is now, which is later than the change. */
+static Row
+borrow_row(const Repair *repair, Row key_row)
+{
+	const Shape *shape = repair->target->shape;
+	Row row = source_fetch_row(shape, key_row);
+
+	if (row != NULL)
+		position_store_loan(repair->destination,
+							destination_route(repair->destination, shape->relid),
+							repair->transaction->lsn);
+	return row;
+}
+
 /* Returns false if nothing is left to do. */
 static bool
 turn_into_insert(Repair *repair)
@@ -162,12 +143,15 @@ turn_into_insert(Repair *repair)
 
 	if (!change->is_whole)
 	{
-		Row current = source_fetch_row(shape, change->new_row);
+		Row current = borrow_row(repair, change->new_row);
+		Bytes *values = palloc(shape->ncolumns * sizeof(Bytes));
 
 		/* A later change removes the row, or moves it and is repaired in its turn. */
 		if (current == NULL)
 			return false;
-		change->new_row = row_merge(change->new_row, current, shape->ncolumns);
+		row_split(current, shape->ncolumns, values);
+		row_overlay(change->new_row, shape->ncolumns, values);
+		change->new_row = row_join(values, shape->ncolumns);
 	}
 	*change = (Change){repair->target, NULL, change->new_row, OPERATION_INSERT, true};
 	return true;
@@ -213,57 +197,24 @@ repair_miss(Repair *repair, RemoteFailure *failure)
 	return false;
 }
 
-/* Turns the key of a row that the subscriber has returned into the form that changes have. */
-static Row
-key_row_of(const Target *target, const RemoteRows *rows, int row)
+/* Rows that the publisher has too get its version, and the rest go. */
+static void
+displace(const Repair *repair, const RemoteRows *rows, const char *why)
 {
-	StringInfo out = makeStringInfo();
-	int start = bytes_begin_sized(out);
+	const Target *target = repair->target;
 
-	for (int i = 0; i < target->shape->ncolumns; i++)
+	for (int i = 0; i < remote_count(rows); i++)
 	{
-		const ShapeColumn *column = &target->shape->columns[i];
+		Row key_row = target_read_row(target, rows, i, true);
+		Row current;
 
-		if (column->is_key)
-			value_encode_text(column->binary_type, remote_text(rows, row, target->columns[i].name),
-							  out);
-		else
-			bytes_put32(out, VALUE_ABSENT);
+		declare_conflict(repair, "unique_violation", why, key_row, remote_row_to_json(rows, i));
+		current = target->shape->identity == IDENTITY_KEY ? borrow_row(repair, key_row) : NULL;
+		make_change(repair, current ? OPERATION_UPDATE : OPERATION_DELETE, key_row, current);
 	}
-	bytes_end_sized(out, start);
-	return out->data;
 }
 
-static RemoteRows *
-find_blockers(const Repair *repair, const char *index)
-{
-	Target *target = repair->target;
-	const Change *change = &repair->change;
-	StringInfo present = makeStringInfo();
-	Bitmapset *absent = command_absent_columns(target, change->new_row);
-	RemoteRows *description;
-	Statement *statement;
-
-	appendStringInfoChar(present, '{');
-	for (int i = 0; i < target->shape->ncolumns; i++)
-		if (!bms_is_member(i, absent))
-			value_append_json(present, target->shape->columns[i].name, InvalidOid, NULL);
-	appendStringInfoChar(present, '}');
-	description =
-		pipeline_query(repair->destination->remote, describe_index,
-					   (Arguments){PARAMETERS(target->article->target, index, present->data)});
-	if (remote_text(description, 0, "collision") == NULL)
-		return NULL;
-	statement = statement_find_blockers(target, absent, remote_text(description, 0, "candidate"),
-										remote_text(description, 0, "collision"));
-	return command_query(repair->destination,
-						 command_for_row(statement, change_key_row(change), change->new_row));
-}
-
-/*
- * Other rows hold a value that must be unique.  Those that the publisher has too get its version,
- * and the rest go.  If that does not help, the constraint is one that the publisher lacks.
- */
+/* If this does not help, the constraint is one that the publisher lacks. */
 static void
 clear_index(Repair *repair, RemoteFailure *failure)
 {
@@ -271,20 +222,11 @@ clear_index(Repair *repair, RemoteFailure *failure)
 	RemoteRows *blockers = NULL;
 
 	if (name != NULL && !list_member(repair->cleared_indexes, name))
-		blockers = find_blockers(repair, failure->constraint);
+		blockers = blockers_find(repair->destination, &repair->change, failure->constraint);
 	if (blockers == NULL || remote_count(blockers) == 0)
 		report_failure(repair, failure);
 	repair->cleared_indexes = lappend(repair->cleared_indexes, name);
-
-	for (int i = 0; i < remote_count(blockers); i++)
-	{
-		Row key_row = key_row_of(repair->target, blockers, i);
-		Row current = source_fetch_row(repair->target->shape, key_row);
-
-		declare_conflict(repair, "unique_violation", failure->message, key_row,
-						 remote_row_to_json(blockers, i));
-		make_change(repair, current ? OPERATION_UPDATE : OPERATION_DELETE, key_row, current);
-	}
+	displace(repair, blockers, failure->message);
 }
 
 static void
@@ -296,10 +238,10 @@ repair_collision(Repair *repair, RemoteFailure *failure)
 						 strcmp(row_as_json(shape, change_key_row(change), true),
 								row_as_json(shape, change->new_row, true)) != 0;
 	char *occupant = takes_new_key ? find_row(repair, change->new_row) : NULL;
+	char *itself = change->old_row != NULL ? find_row(repair, change->old_row) : NULL;
 
 	/* A key that only changes its spelling, as from 1.0 to 1.00, finds the row itself. */
-	if (occupant != NULL && change->old_row != NULL &&
-		strcmp(occupant, find_row(repair, change->old_row)) == 0)
+	if (occupant != NULL && itself != NULL && strcmp(occupant, itself) == 0)
 		occupant = NULL;
 	if (occupant == NULL)
 	{
@@ -338,6 +280,8 @@ repair_change(Destination *destination, Change change, const Position *transacti
 {
 	Repair repair = {destination, change.target, transaction, change, change, catalog_begin()};
 
+	destination_check_targets(destination, list_make1(change.target));
+	destination_finish_or_raise(destination);
 	for (int repairs = 0; failure != NULL; repairs++)
 	{
 		bool is_collision = failure->sqlerrcode == ERRCODE_UNIQUE_VIOLATION ||
@@ -353,5 +297,27 @@ repair_change(Destination *destination, Change change, const Position *transacti
 			break;
 		failure = try_again(&repair);
 	}
+	catalog_end(repair.began_transaction);
+}
+
+/* Deals with a failed check of a deferrable key, at the end of a transaction, or raises an error.
+ */
+void
+repair_duplicates(Destination *destination, const Position *transaction, RemoteFailure *failure)
+{
+	const Statement *check = ((const Command *) failure->tag)->statement;
+	Repair repair = {destination, check->target, transaction, .began_transaction = catalog_begin()};
+	RemoteRows *rows = failure->sqlerrcode == 0 ? blockers_find_deferred(destination, check) : NULL;
+
+	repair.original.target = check->target;
+	if (failure->sqlerrcode == 0)
+	{
+		failure->sqlerrcode = ERRCODE_UNIQUE_VIOLATION;
+		failure->message =
+			psprintf("duplicate key value violates deferrable key %s", check->form.key->name);
+	}
+	if (rows == NULL || remote_count(rows) == 0)
+		report_failure(&repair, failure);
+	displace(&repair, rows, failure->message);
 	catalog_end(repair.began_transaction);
 }

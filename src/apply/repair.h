@@ -7,8 +7,12 @@
 
 #include "apply/fold.h"
 
+/* More than any table's unique indexes can ask for; past it, something undoes our repairs. */
+#define MOST_REPAIRS 100
+
 extern void repair_change(Destination *destination, Change change, const Position *transaction,
 						  RemoteFailure *failure);
-pg_noreturn extern void repair_report_duplicates(const RemoteFailure *failure);
+extern void repair_duplicates(Destination *destination, const Position *transaction,
+							  RemoteFailure *failure);
 
 #endif

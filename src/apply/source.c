@@ -17,6 +17,7 @@
 
 #include "apply/source.h"
 #include "catalog/query.h"
+#include "catalog/role.h"
 
 static bool
 has_same_columns(const Shape *a, const Shape *b)
@@ -54,8 +55,10 @@ init_scan_key(ScanKey key, Relation relation, Relation index, int position,
 		value_to_datum(encoder->shape->columns[column].binary_type, type, value));
 }
 
-static Row
-fetch(Relation relation, RowEncoder *encoder, Row key_row)
+/* Returns NULL if the snapshot has no row with that key.  The table must have a key. */
+Row
+source_fetch(Relation relation, RowEncoder *encoder, Snapshot snapshot, Row key_row,
+			 ItemPointer tid)
 {
 	Relation index = index_open(shape_key_index(relation), AccessShareLock);
 	int nkeys = IndexRelationGetNumberOfKeyAttributes(index);
@@ -63,23 +66,30 @@ fetch(Relation relation, RowEncoder *encoder, Row key_row)
 	StringInfoData row = {0};
 	SysScanDesc scan;
 	HeapTuple tuple;
+	SavedRole saved;
 
+	/* Reading a value can run a domain's check, which needs an active snapshot. */
+	PushActiveSnapshot(snapshot);
+	saved = role_assume(relation->rd_rel->relowner);
 	for (int i = 0; i < nkeys; i++)
 		init_scan_key(&keys[i], relation, index, i, encoder, key_row);
-	scan = systable_beginscan_ordered(relation, index, GetActiveSnapshot(), nkeys, keys);
+	role_restore(saved);
+	scan = systable_beginscan_ordered(relation, index, snapshot, nkeys, keys);
 	tuple = systable_getnext_ordered(scan, ForwardScanDirection);
 	if (tuple != NULL)
 	{
+		*tid = tuple->t_self;
 		initStringInfo(&row);
 		heap_deform_tuple(tuple, RelationGetDescr(relation), encoder->datums, encoder->nulls);
 		row_encode(encoder, &row);
 	}
 	systable_endscan_ordered(scan);
 	index_close(index, AccessShareLock);
+	PopActiveSnapshot();
 	return row.data;
 }
 
-/* Returns NULL if the publisher has no row with that key.  The shape must have a key. */
+/* The same as of now, for a table that may have been altered since it had this shape. */
 Row
 source_fetch_row(const Shape *shape, Row key_row)
 {
@@ -90,14 +100,16 @@ source_fetch_row(const Shape *shape, Row key_row)
 	if (relation != NULL)
 	{
 		RowEncoder *encoder = row_create_encoder(relation, NIL);
+		ItemPointerData tid;
+		Snapshot snapshot;
 
 		if (!has_same_columns(shape, encoder->shape))
 			ereport(ERROR, errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
 					errmsg("cannot repair a row of table %s, whose columns have been altered since",
 						   shape->name));
-		PushActiveSnapshot(began ? GetTransactionSnapshot() : GetLatestSnapshot());
-		row = fetch(relation, encoder, key_row);
-		PopActiveSnapshot();
+		snapshot = RegisterSnapshot(began ? GetTransactionSnapshot() : GetLatestSnapshot());
+		row = source_fetch(relation, encoder, snapshot, key_row, &tid);
+		UnregisterSnapshot(snapshot);
 		table_close(relation, AccessShareLock);
 	}
 	catalog_end(began);

@@ -219,7 +219,10 @@ build_find(Statement *statement)
 
 	add_key_parameters(statement);
 	match = match_rows(statement);
-	return select_matches(statement->target, &match, "t.*");
+	if (statement->form.kind == STATEMENT_FIND)
+		return select_matches(statement->target, &match, "");
+	return psprintf("%s%s", select_matches(statement->target, &match, "t.*"),
+					statement->form.only_reads ? "" : " FOR UPDATE OF t");
 }
 
 /*
@@ -280,7 +283,10 @@ build_insert(Statement *statement)
 	return insert_query(statement->target, names, values, source_query(statement));
 }
 
-/* Columns that the change does not carry keep their values. */
+/*
+ * Columns that the change does not carry keep their values.  The count makes all the deletes come
+ * first, so the rows may swap unique values.
+ */
 static char *
 build_replace(Statement *statement)
 {
@@ -309,11 +315,13 @@ build_replace(Statement *statement)
 		append_item(names, lfirst(cell));
 		append_item(values, psprintf("(u.gone).%s", (char *) lfirst(cell)));
 	}
-	return psprintf("WITH %s%sremoved AS (DELETE FROM %s t USING %s u WHERE %s"
-					" RETURNING u.*, ROW(t.*)::%s AS gone) %s",
-					match.with, match.with[0] != '\0' ? ", " : "", target->relation, match.source,
-					match.condition, target->article->target,
-					insert_query(target, names, values, "removed"));
+	return psprintf(
+		"WITH %s%sremoved AS (DELETE FROM %s t USING %s u WHERE %s"
+		" RETURNING u.*, ROW(t.*)::%s AS gone) %s",
+		match.with, match.with[0] != '\0' ? ", " : "", target->relation, match.source,
+		match.condition, target->article->target,
+		insert_query(target, names, values,
+					 "(SELECT * FROM removed WHERE (SELECT count(*) FROM removed) > 0)"));
 }
 
 /* Looks at the whole table unless the statement is small, meaning that it has the new rows. */
@@ -354,7 +362,7 @@ static bool
 is_same_form(const StatementForm *a, const StatementForm *b)
 {
 	return a->kind == b->kind && a->changes_key == b->changes_key && a->is_small == b->is_small &&
-		   a->key == b->key && bms_equal(a->absent, b->absent);
+		   a->only_reads == b->only_reads && a->key == b->key && bms_equal(a->absent, b->absent);
 }
 
 /* Returns the target's statement of that form, which is built on first use. */
@@ -362,13 +370,10 @@ Statement *
 statement_for(Target *target, StatementForm form)
 {
 	static char *(*const builders[])(Statement *) = {
-		[STATEMENT_DELETE] = build_delete,
-		[STATEMENT_UPDATE] = build_update,
-		[STATEMENT_FIND] = build_find,
-		[STATEMENT_INSERT] = build_insert,
-		[STATEMENT_COPY] = build_insert,
-		[STATEMENT_REPLACE] = build_replace,
-		[STATEMENT_FIND_DUPLICATES] = build_find_duplicates,
+		[STATEMENT_DELETE] = build_delete,	 [STATEMENT_UPDATE] = build_update,
+		[STATEMENT_FIND] = build_find,		 [STATEMENT_INSERT] = build_insert,
+		[STATEMENT_COPY] = build_insert,	 [STATEMENT_FETCH] = build_find,
+		[STATEMENT_REPLACE] = build_replace, [STATEMENT_FIND_DUPLICATES] = build_find_duplicates,
 	};
 	MemoryContext caller;
 	Statement *statement;
@@ -412,7 +417,8 @@ statement_find_blockers(Target *target, Bitmapset *absent, const char *values,
 	}
 	statement->prepared.sql =
 		psprintf("WITH u AS %s, candidate AS (SELECT %s FROM (SELECT %s FROM u) c)"
-				 " SELECT t.* FROM %s t WHERE %s AND NOT EXISTS (SELECT FROM u WHERE %s)",
+				 " SELECT t.* FROM %s t WHERE %s AND NOT EXISTS (SELECT FROM u WHERE %s)"
+				 " FOR UPDATE OF t",
 				 source_query(statement), values, columns->data, target->relation, condition,
 				 key_condition(target));
 	return statement;

@@ -15,9 +15,10 @@ typedef enum StatementKind
 {
 	STATEMENT_DELETE,
 	STATEMENT_UPDATE,
-	STATEMENT_FIND, /* selects the rows */
+	STATEMENT_FIND, /* counts the rows */
 	STATEMENT_INSERT,
 	STATEMENT_COPY,
+	STATEMENT_FETCH,		  /* returns and locks the rows */
 	STATEMENT_REPLACE,		  /* an update by delete and insert */
 	STATEMENT_FIND_DUPLICATES /* under a deferrable key */
 } StatementKind;
@@ -36,7 +37,8 @@ typedef struct StatementForm
 	StatementKind kind;
 	Bitmapset *absent; /* columns that the new rows lack */
 	bool changes_key;
-	bool is_small; /* for rows without a unique key: few enough to look for one by one */
+	bool only_reads; /* a fetch that does not lock */
+	bool is_small;	 /* for rows without a unique key: few enough to look for one by one */
 	const DeferrableKey *key;
 } StatementForm;
 

@@ -15,10 +15,8 @@
 #include "apply/target.h"
 
 static const char table_query[] =
-	"SELECT c.oid, c.relkind = 'p' AS is_partitioned, " TARGET_COLUMN_TYPES " AS column_types,"
-	" EXISTS (SELECT FROM pg_trigger WHERE tgrelid = c.oid AND tgenabled IN ('A', 'R'))"
-	"  OR EXISTS (SELECT FROM pg_rewrite WHERE ev_class = c.oid AND ev_enabled IN ('A', 'R'))"
-	"  AS keeps_order,"
+	"SELECT c.oid, c.relkind = 'p' AS is_partitioned,"
+	" " TARGET_SIGNATURE " AS signature, " TARGET_KEEPS_ORDER " AS keeps_order,"
 	" c.relkind = 'r' AND has_table_privilege(c.oid, 'TRUNCATE') AND NOT c.relhastriggers"
 	"  AS can_freeze,"
 	" concat_ws(', ', VARIADIC ARRAY(SELECT p FROM unnest('{SELECT,INSERT,UPDATE,DELETE}'::text[]) p"
@@ -36,7 +34,9 @@ static const char columns_query[] =
 	" SELECT attname, atttypid, atttypmod, NOT attnotnull AS is_nullable,"
 	" attgenerated <> '' AS is_generated, attidentity = 'a' AS is_always_identity,"
 	" format_type(atttypid, -1) AS base_type, format_type(atttypid, atttypmod) AS exact_type,"
-	" typtype = 'e' AS is_enum, typarray = 0 AS is_array"
+	" typtype = 'e' AS is_enum, typarray = 0 AS is_array, typelem,"
+	" (SELECT format_type(atttypid, atttypmod) FROM pg_attribute"
+	"  WHERE attrelid = $1 AND attnum = a.attnum) AS declared_type"
 	" FROM a, LATERAL (SELECT * FROM pg_type WHERE oid = atttypid OFFSET 0) t"
 	" WHERE typtype <> 'd' ORDER BY attnum";
 
@@ -60,12 +60,6 @@ find_shape_column(const Shape *shape, const char *name)
 		if (strcmp(shape->columns[i].name, name) == 0)
 			return i;
 	return -1;
-}
-
-static bool
-is_integer_type(Oid type)
-{
-	return type == INT2OID || type == INT4OID || type == INT8OID;
 }
 
 static int
@@ -143,8 +137,20 @@ read_column(Target *target, int index, const RemoteRows *rows, int row)
 	column->is_generated = remote_boolean(rows, row, "is_generated");
 	column->is_always_identity = remote_boolean(rows, row, "is_always_identity");
 	column->is_plain = is_plain_type(type);
+	column->type = type;
+	column->typmod = typmod;
 
-	if (may_lose_silently(source, type, typmod))
+	if (column->is_generated && !source->is_generated)
+		ereport(
+			ERROR, errcode(ERRCODE_GENERATED_ALWAYS),
+			errmsg("column %s of table %s is generated on the subscriber, but not on the publisher",
+				   column->name, target->article->target),
+			errhint("On the subscriber, run: ALTER TABLE %s ALTER COLUMN %s DROP EXPRESSION;",
+					target->article->target, column->name));
+	if ((is_binary ||
+		 strcmp(source->declared_type, remote_text(rows, row, "declared_type")) != 0) &&
+		may_lose_silently(
+			source, column->is_array ? (Oid) remote_integer(rows, row, "typelem") : type, typmod))
 		ereport(ERROR, errcode(ERRCODE_DATATYPE_MISMATCH),
 				errmsg("column %s of table %s has type %s on the subscriber, which would change "
 					   "values of type %s",
@@ -265,7 +271,7 @@ check_table(const Article *article, const RemoteRows *table)
 	if (remote_count(table) == 0)
 		ereport(ERROR, errcode(ERRCODE_UNDEFINED_TABLE),
 				errmsg("table %s does not exist on the subscriber", article->target),
-				errhint("Create it there."));
+				errhint("Create it there, or rename it as on the publisher."));
 	if (remote_text(table, 0, "missing_rights")[0] != '\0')
 		ereport(ERROR, errcode(ERRCODE_INSUFFICIENT_PRIVILEGE),
 				errmsg("permission denied for table %s on the subscriber", article->target),
@@ -307,7 +313,8 @@ target_resolve(Remote *remote, const Article *article, Bytes encoded_shape)
 	target->shape = shape_decode(encoded_shape);
 	target->relation = psprintf("%s%s", remote_boolean(table, 0, "is_partitioned") ? "" : "ONLY ",
 								article->target);
-	target->column_types = pstrdup(remote_text(table, 0, "column_types"));
+	target->remote_relid = (Oid) remote_integer(table, 0, "oid");
+	target->signature = remote_integer(table, 0, "signature");
 	target->type_differences = "";
 	target->keys = palloc(target->shape->ncolumns * sizeof(int));
 	target->keeps_order = remote_boolean(table, 0, "keeps_order");
@@ -332,4 +339,25 @@ target_raise(const Target *target, RemoteFailure *failure, const char *doing)
 		failure->hint = "Give the subscriber's column the publisher's type with ALTER TABLE.";
 	}
 	remote_raise(failure, doing);
+}
+
+/* Turns a row that the subscriber has returned into the form that changes have. */
+Row
+target_read_row(const Target *target, const RemoteRows *rows, int row, bool key_only)
+{
+	StringInfo out = makeStringInfo();
+	int start = bytes_begin_sized(out);
+
+	for (int i = 0; i < target->shape->ncolumns; i++)
+	{
+		const ShapeColumn *column = &target->shape->columns[i];
+
+		if (column->is_key || !key_only)
+			value_encode_text(column->binary_type, remote_text(rows, row, target->columns[i].name),
+							  out);
+		else
+			bytes_put32(out, VALUE_ABSENT);
+	}
+	bytes_end_sized(out, start);
+	return out->data;
 }

@@ -5,8 +5,10 @@
 #ifndef REPLICATE_TARGET_H
 #define REPLICATE_TARGET_H
 
+#include "catalog/pg_type.h"
+
 #include "catalog/subscription.h"
-#include "format/shape.h"
+#include "format/row.h"
 #include "remote/connection.h"
 
 /* Parallel to the shape's columns */
@@ -15,7 +17,9 @@ typedef struct TargetColumn
 	const char *name; /* quoted */
 	char *base_type;  /* without domains and without a type modifier */
 	char *exact_type; /* with the modifier */
-	Oid wire_type;	  /* in which the values are sent: their own, or text */
+	Oid type;		  /* the base type's OID there */
+	int32 typmod;
+	Oid wire_type; /* in which the values are sent: their own, or text */
 	bool is_converted;
 	bool is_array;
 	bool is_nullable;
@@ -47,7 +51,8 @@ typedef struct Target
 	char *relation;		 /* as in a FROM clause */
 	List *extra_columns; /* quoted names of those that only the subscriber has and can write */
 	List *deferrable_keys;
-	char *column_types; /* as TARGET_COLUMN_TYPES gave them */
+	Oid remote_relid;
+	int64 signature;
 	char *type_differences;
 
 	int nkeys;
@@ -61,14 +66,28 @@ typedef struct Target
 	List *statements;
 	struct Target *other_shape; /* links the table's targets in a ring */
 	uint64 run_serial;			/* of the last run of changes that it was part of */
+	uint64 send_serial;			/* likewise, of the last commands that were sent */
 } Target;
 
-/* An expression on pg_class c that changes when binary COPY may mean something else. */
-#define TARGET_COLUMN_TYPES \
-	"ARRAY(SELECT attname || atttypid FROM pg_attribute" \
-	" WHERE attrelid = c.oid AND attnum > 0 ORDER BY attnum)::text"
+/* An expression that changes with whatever a Target records of the table c.oid. */
+#define TARGET_SIGNATURE \
+	"((SELECT coalesce(bit_xor(hashnameextended(attname, (atttypid::bigint << 32) + atttypmod::bigint * 512" \
+	" + attgenerated::int * 2 + attidentity::int + attnotnull::int)), 0)" \
+	" FROM pg_attribute WHERE attrelid = c.oid AND attnum > 0)" \
+	" # (SELECT coalesce(bit_xor(indexrelid::bigint << 1), 0) FROM pg_index" \
+	" WHERE indrelid = c.oid AND indisunique AND indisvalid) # " TARGET_KEEPS_ORDER "::int)"
+#define TARGET_KEEPS_ORDER \
+	"(EXISTS (SELECT FROM pg_trigger WHERE tgrelid = c.oid AND tgenabled IN ('A', 'R') OFFSET 0) OR" \
+	" EXISTS (SELECT FROM pg_rewrite WHERE ev_class = c.oid AND ev_enabled IN ('A', 'R') OFFSET 0))"
+
+static inline bool
+is_integer_type(Oid type)
+{
+	return type == INT2OID || type == INT4OID || type == INT8OID;
+}
 
 extern Target *target_resolve(Remote *remote, const Article *article, Bytes encoded_shape);
+extern Row target_read_row(const Target *target, const RemoteRows *rows, int row, bool key_only);
 pg_noreturn extern void target_raise(const Target *target, RemoteFailure *failure,
 									 const char *doing);
 

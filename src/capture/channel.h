@@ -13,7 +13,8 @@
 
 typedef enum MessageKind
 {
-	MESSAGE_NEW_SLOT,	  /* starts at lsn; the body says why the last one is gone, if one was */
+	MESSAGE_SLOT_LOST,	  /* the body says why */
+	MESSAGE_NEW_SLOT,	  /* starts at lsn */
 	MESSAGE_TRANSACTIONS, /* the body is a frame */
 	MESSAGE_PIECE,		  /* likewise */
 	MESSAGE_STREAM_END,

@@ -17,6 +17,7 @@
 #include "utils/rel.h"
 #include "utils/wait_event.h"
 
+#include "capture/change.h"
 #include "capture/channel.h"
 #include "capture/plugin.h"
 #include "capture/stream.h"
@@ -152,42 +153,12 @@ stage_open_transaction(ReorderBufferTXN *txn)
 static void
 put_change(OpenFrame *frame, CapturedTable *table, Relation relation, ReorderBufferChange *change)
 {
-	FrameBuilder *builder = &frame->builder;
-	TupleDesc descriptor = RelationGetDescr(relation);
-	Operation operation = OPERATION_TRUNCATE;
-	HeapTuple old_tuple = NULL;
-	HeapTuple new_tuple = NULL;
-	int old_row_offset = -1;
-	bool has_old_row;
-
-	if (change->action != REORDER_BUFFER_CHANGE_TRUNCATE)
-	{
-		old_tuple = decoded_tuple(change->data.tp.oldtuple);
-		new_tuple = decoded_tuple(change->data.tp.newtuple);
-		if (change->action == REORDER_BUFFER_CHANGE_INSERT)
-			operation = OPERATION_INSERT;
-		else if (change->action == REORDER_BUFFER_CHANGE_UPDATE)
-			operation = OPERATION_UPDATE;
-		else
-			operation = OPERATION_DELETE;
-		if (operation != OPERATION_DELETE && new_tuple == NULL)
-			elog(ERROR, "decoded change of table \"%s\" has no row", table->encoder->shape->name);
-	}
 	if (table->frame_serial != frame->serial)
 	{
-		table->shape_index = frame_add_shape(builder, table->shape);
+		table->shape_index = frame_add_shape(&frame->builder, table->shape);
 		table->frame_serial = frame->serial;
 	}
-
-	has_old_row = old_tuple != NULL || operation == OPERATION_DELETE;
-	frame_begin_change(builder, operation, table->shape_index, has_old_row);
-	if (has_old_row)
-	{
-		old_row_offset = builder->records.len;
-		row_encode_old(table->encoder, descriptor, old_tuple, &builder->records);
-	}
-	if (new_tuple != NULL)
-		row_encode_new(table->encoder, descriptor, new_tuple, old_row_offset, &builder->records);
+	change_encode(&frame->builder, table, relation, change);
 }
 
 /* A transaction has a stream from the moment that it is staged. */
@@ -198,7 +169,10 @@ capture_change(ReorderBufferTXN *txn, Relation relation, ReorderBufferChange *ch
 	Stream *stream = txn->output_plugin_private;
 
 	if (table == NULL)
+	{
+		change_note_control(txn, relation, change);
 		return;
+	}
 	if (stream != NULL)
 	{
 		put_change(&piece, table, relation, change);
@@ -259,6 +233,7 @@ on_commit(LogicalDecodingContext *context, ReorderBufferTXN *txn, XLogRecPtr com
 {
 	Stream *stream = txn->output_plugin_private;
 
+	change_forget_control(txn);
 	if (stream != NULL)
 	{
 		Position position;
@@ -298,6 +273,7 @@ on_stream_stop(LogicalDecodingContext *context, ReorderBufferTXN *txn)
 static void
 on_stream_abort(LogicalDecodingContext *context, ReorderBufferTXN *txn, XLogRecPtr abort_lsn)
 {
+	change_forget_control(txn);
 	if (txn->output_plugin_private != NULL)
 		end_stream(txn);
 }

@@ -87,16 +87,20 @@ slot_start_decoding(XLogRecPtr watermark, XLogPageReadCB read_page)
 	const char *fault;
 
 	CheckLogicalDecodingRequirements();
-	fault = XLogRecPtrIsInvalid(watermark) ? "" : acquire_intact_slot(watermark);
+	fault = XLogRecPtrIsInvalid(watermark) ? NULL : acquire_intact_slot(watermark);
 	if (fault != NULL)
 	{
-		if (fault[0] != '\0')
-			ereport(WARNING, errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
-					errmsg("changes after %X/%X were not captured", LSN_FORMAT_ARGS(watermark)),
-					errdetail_internal("%s", fault));
+		ereport(WARNING, errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
+				errmsg("changes after %X/%X were not captured", LSN_FORMAT_ARGS(watermark)),
+				errdetail_internal("%s", fault));
+		channel_send((Message){.kind = MESSAGE_SLOT_LOST}, (Bytes){fault, (int) strlen(fault)},
+					 (Bytes){0}, true);
+	}
+	if (MyReplicationSlot == NULL)
+	{
 		watermark = create_slot();
-		channel_send((Message){.kind = MESSAGE_NEW_SLOT, .lsn = watermark},
-					 (Bytes){fault, (int) strlen(fault)}, (Bytes){0}, true);
+		channel_send((Message){.kind = MESSAGE_NEW_SLOT, .lsn = watermark}, (Bytes){0}, (Bytes){0},
+					 true);
 	}
 	context =
 		CreateDecodingContext(watermark, NIL, false,

@@ -91,10 +91,13 @@ capture_load_gap(void)
 	return rows_text(load_state(), 0, "last_gap");
 }
 
+/* It also stands as the error until the new slot works. */
 void
 capture_store_gap(const char *cause)
 {
-	catalog_query("UPDATE replicate.capture_state SET last_gap = $1", PARAMETERS(cause));
+	catalog_query("UPDATE replicate.capture_state SET last_gap = $1, last_error = $1, hint ="
+				  " 'A new slot begins when the transactions that are running have ended.'",
+				  PARAMETERS(cause));
 }
 
 /* NULL clears the error. */

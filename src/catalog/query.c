@@ -122,6 +122,33 @@ catalog_query(const char *sql, int nparameters, const char *const *parameters)
 	return rows;
 }
 
+/* Opens a query on users' tables, in a transaction. */
+Portal
+catalog_open_cursor(const char *sql, Snapshot snapshot)
+{
+	Portal portal;
+
+	PushActiveSnapshot(snapshot);
+	SPI_connect();
+	portal = SPI_cursor_open_with_args(NULL, sql, 0, NULL, NULL, NULL, true, CURSOR_OPT_NO_SCROLL);
+	SPI_finish();
+	PopActiveSnapshot();
+	return portal;
+}
+
+Rows *
+catalog_fetch(Portal portal, long count)
+{
+	MemoryContext caller = CurrentMemoryContext;
+	Rows *rows;
+
+	SPI_connect();
+	SPI_cursor_fetch(portal, true, count);
+	rows = copy_result(SPI_tuptable, caller);
+	SPI_finish();
+	return rows;
+}
+
 char *
 rows_text(const Rows *rows, int row, const char *column)
 {

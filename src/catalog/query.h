@@ -6,6 +6,7 @@
 #define REPLICATE_QUERY_H
 
 #include "access/xlogdefs.h"
+#include "utils/portal.h"
 
 #define EXTENSION_NAME "replicate"
 
@@ -28,6 +29,8 @@ extern void catalog_end(bool began);
 extern bool catalog_is_installed(void);
 extern Oid catalog_relid(const char *table);
 extern Rows *catalog_query(const char *sql, int nparameters, const char *const *parameters);
+extern Portal catalog_open_cursor(const char *sql, Snapshot snapshot);
+extern Rows *catalog_fetch(Portal portal, long count);
 
 extern char *rows_text(const Rows *rows, int row, const char *column);
 extern int64 rows_integer(const Rows *rows, int row, const char *column);

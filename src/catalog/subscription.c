@@ -4,6 +4,8 @@
  */
 #include "postgres.h"
 
+#include "access/xlog.h"
+#include "storage/lmgr.h"
 #include "utils/builtins.h"
 #include "utils/inval.h"
 
@@ -38,25 +40,28 @@ subscription_is_stale(void)
 	return is_stale;
 }
 
-static List *
-load_articles(int32 publication)
+static void
+load_articles(Subscription *subscription)
 {
-	Rows *rows = catalog_query("SELECT id, relid::oid, format('%I.%I', target_schema, target_name)"
-							   " AS target FROM replicate.publication_tables"
-							   " WHERE publication_id = $1::int ORDER BY id",
-							   PARAMETERS(integer_to_text(publication)));
-	List *articles = NIL;
+	Rows *rows = catalog_query(
+		"SELECT * FROM replicate.agent_articles WHERE subscription = $1::int ORDER BY id",
+		PARAMETERS(integer_to_text(subscription->id)));
 
 	for (int i = 0; i < rows->count; i++)
 	{
 		Article *article = palloc0(sizeof(Article));
+		const char *init = rows_text(rows, i, "init");
 
 		article->id = rows_integer(rows, i, "id");
 		article->relid = (Oid) rows_integer(rows, i, "relid");
 		article->target = rows_text(rows, i, "target");
-		articles = lappend(articles, article);
+		article->may_create = strcmp(init, "snapshot") == 0 || strcmp(init, "again") == 0;
+		article->may_have_rows = strcmp(init, "snapshot") != 0;
+		article->is_trusted = strcmp(init, "trust") == 0;
+		subscription->articles = lappend(subscription->articles, article);
+		subscription->articles_stamp ^= rows_integer(rows, i, "stamp");
+		subscription->names_stamp ^= rows_integer(rows, i, "name_stamp");
 	}
-	return articles;
 }
 
 /* Returns NULL if the subscription is gone. */
@@ -64,7 +69,6 @@ Subscription *
 subscription_load(int32 id)
 {
 	Subscription *subscription = palloc0(sizeof(Subscription));
-	ListCell *cell;
 	Rows *rows;
 
 	is_stale = false;
@@ -84,9 +88,11 @@ subscription_load(int32 id)
 	subscription->has_connection_error = rows_boolean(rows, 0, "has_connection_error");
 	subscription->has_position = rows_boolean(rows, 0, "has_position");
 	subscription->epoch = rows_integer(rows, 0, "epoch");
-	subscription->articles = load_articles(subscription->publication);
-	foreach(cell, subscription->articles)
-		subscription->articles_stamp += ((Article *) lfirst(cell))->id;
+	subscription->loader_token = rows_text(rows, 0, "loader_token");
+	subscription->trusted_head = rows_lsn(rows, 0, "trusted_head");
+	subscription->trusted_lsn = rows_lsn(rows, 0, "trusted_lsn");
+	subscription->trusted_snapshot = rows_text(rows, 0, "trusted_snapshot");
+	load_articles(subscription);
 	return subscription;
 }
 
@@ -94,9 +100,10 @@ subscription_load(int32 id)
 void
 subscription_store_position(int32 id, XLogRecPtr durable_lsn)
 {
-	catalog_query("UPDATE replicate.subscription_state SET durable_lsn = $2::pg_lsn"
-				  " WHERE id = $1::int AND durable_lsn IS DISTINCT FROM $2::pg_lsn",
-				  PARAMETERS(integer_to_text(id), lsn_to_text(durable_lsn)));
+	catalog_query(
+		"UPDATE replicate.subscription_state SET durable_lsn = $2::pg_lsn, applied_lsn = NULL"
+		" WHERE id = $1::int AND (durable_lsn IS DISTINCT FROM $2::pg_lsn OR applied_lsn IS NOT NULL)",
+		PARAMETERS(integer_to_text(id), lsn_to_text(durable_lsn)));
 }
 
 /* Records whether the subscriber is initialized for all the articles that were loaded. */
@@ -130,4 +137,40 @@ void
 subscription_clear_error(int32 id)
 {
 	catalog_query("SELECT replicate.clear_error($1::int)", PARAMETERS(integer_to_text(id)));
+}
+
+/* For the status, when the agent leaves.  It must not wait then, as nothing could interrupt it. */
+void
+subscription_store_applied(int32 id, XLogRecPtr lsn)
+{
+	bool began = catalog_begin();
+	Oid relid = catalog_relid("subscription_state");
+
+	if (OidIsValid(relid) && ConditionalLockRelationOid(relid, RowExclusiveLock))
+		catalog_query("UPDATE replicate.subscription_state SET applied_lsn = $2::pg_lsn WHERE id ="
+					  " (SELECT id FROM replicate.subscription_state"
+					  " WHERE id = $1::int AND durable_lsn < $2::pg_lsn FOR UPDATE SKIP LOCKED)",
+					  PARAMETERS(integer_to_text(id), lsn_to_text(lsn)));
+	catalog_end(began);
+}
+
+/* Has a loader run beside the agent, and the queue kept for it from lsn; or, if that is zero, not.
+ */
+void
+subscription_store_loader(int32 id, XLogRecPtr lsn)
+{
+	catalog_query(
+		"UPDATE replicate.subscription_state SET loader_lsn = $2::pg_lsn"
+		" WHERE id = $1::int AND (loader_lsn IS NULL) <> ($2 IS NULL)",
+		PARAMETERS(integer_to_text(id), XLogRecPtrIsInvalid(lsn) ? NULL : lsn_to_text(lsn)));
+}
+
+/* Has a table compared and mended in the background. */
+void
+subscription_request_resync(int32 id, Oid relid)
+{
+	catalog_query("INSERT INTO replicate.requested_checks (subscription_id, relid, mends)"
+				  " VALUES ($1::int, $2::oid, true)",
+				  PARAMETERS(integer_to_text(id), integer_to_text(relid)));
+	XLogFlush(GetXLogInsertEndRecPtr());
 }

@@ -14,6 +14,11 @@ typedef struct Article
 	int64 id;
 	Oid relid;
 	char *target; /* qualified and quoted name on the subscriber */
+
+	/* How it is initialized */
+	bool may_create;
+	bool may_have_rows; /* which are then compared and mended */
+	bool is_trusted;	/* or taken as they are */
 } Article;
 
 typedef struct Subscription
@@ -32,6 +37,13 @@ typedef struct Subscription
 	int64 epoch;
 	List *articles;
 	int64 articles_stamp; /* differs whenever the articles do */
+	int64 names_stamp;	  /* or their names */
+	char *loader_token;	  /* names the articles that are being added, until they have caught up */
+
+	/* The queue's head and the cut at the moment when trusted articles were declared equal */
+	XLogRecPtr trusted_head;
+	XLogRecPtr trusted_lsn;
+	char *trusted_snapshot;
 } Subscription;
 
 extern Subscription *subscription_load(int32 id);
@@ -42,6 +54,9 @@ extern void subscription_store_position(int32 id, XLogRecPtr durable_lsn);
 extern void subscription_store_ready(const Subscription *subscription, bool ready);
 extern void subscription_store_error(int32 id, const ErrorData *error, bool stop);
 extern void subscription_clear_error(int32 id);
+extern void subscription_store_applied(int32 id, XLogRecPtr lsn);
+extern void subscription_store_loader(int32 id, XLogRecPtr lsn);
+extern void subscription_request_resync(int32 id, Oid relid);
 extern char *error_summary(const ErrorData *error);
 
 #endif

@@ -8,8 +8,8 @@
 
 #include "format/cut.h"
 
-static int
-compare_xids(const void *a, const void *b)
+int
+cut_compare_xids(const void *a, const void *b)
 {
 	uint64 first = *(const uint64 *) a;
 	uint64 second = *(const uint64 *) b;
@@ -33,7 +33,7 @@ cut_of_snapshot(Snapshot snapshot, XLogRecPtr lsn)
 	cut.running = palloc(cut.nrunning * sizeof(uint64));
 	for (int i = 0; i < cut.nrunning; i++)
 		cut.running[i] = widen(next, snapshot->xip[i]);
-	qsort(cut.running, cut.nrunning, sizeof(uint64), compare_xids);
+	qsort(cut.running, cut.nrunning, sizeof(uint64), cut_compare_xids);
 	return cut;
 }
 
@@ -66,6 +66,7 @@ cut_from_text(XLogRecPtr lsn, const char *snapshot)
 bool
 cut_sees(const Cut *cut, uint64 xid)
 {
-	return xid < cut->xmin || (xid < cut->xmax && bsearch(&xid, cut->running, cut->nrunning,
-														  sizeof(uint64), compare_xids) == NULL);
+	return xid < cut->xmin ||
+		   (xid < cut->xmax &&
+			bsearch(&xid, cut->running, cut->nrunning, sizeof(uint64), cut_compare_xids) == NULL);
 }

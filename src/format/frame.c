@@ -9,13 +9,16 @@
  *
  *	frame		count, sized shape ..., then transaction ... or change ...
  *	transaction	lsn, xid, commit time, staged flag, sized (change ... or manifest)
- *	change		operation, shape index, has-old-row flag, [old row], [new row]
+ *	change		operation, shape index, flags, [origin], [old row], [new row]
  *
  * Any change to this, or to shapes, rows or values, needs a new FRAME_FORMAT.
  */
 #include "postgres.h"
 
 #include "format/frame.h"
+
+#define HAS_OLD_ROW 0x01
+#define HAS_ORIGIN 0x02
 
 /* A buffer that one huge value has stretched is given back. */
 #define KEPT_BUFFER_SIZE (8 * 1024 * 1024)
@@ -99,11 +102,14 @@ frame_put_manifest(FrameBuilder *builder, const Manifest *manifest)
 
 /* The caller appends the rows. */
 void
-frame_begin_change(FrameBuilder *builder, Operation operation, int shape, bool has_old_row)
+frame_begin_change(FrameBuilder *builder, Operation operation, int shape, bool has_old_row,
+				   int32 origin)
 {
 	bytes_put8(&builder->records, operation);
 	bytes_put32(&builder->records, shape);
-	bytes_put8(&builder->records, has_old_row);
+	bytes_put8(&builder->records, (has_old_row ? HAS_OLD_ROW : 0) | (origin != 0 ? HAS_ORIGIN : 0));
+	if (origin != 0)
+		bytes_put32(&builder->records, origin);
 }
 
 /* The frame, and all that is read from it, points into encoded. */
@@ -168,15 +174,20 @@ frame_read_manifest(const Frame *frame, Bytes body, Manifest *manifest)
 bool
 frame_next_change(const Frame *frame, Bytes *changes, FrameChange *change)
 {
+	uint8 flags;
+
 	if (changes->size == 0)
 		return false;
 	change->operation = bytes_take8(changes);
 	change->shape = take_shape_index(frame, changes);
-	change->old_row = bytes_take8(changes) ? row_take(changes) : NULL;
+	flags = bytes_take8(changes);
+	change->origin = flags & HAS_ORIGIN ? (int32) bytes_take32(changes) : 0;
+	change->old_row = flags & HAS_OLD_ROW ? row_take(changes) : NULL;
 	change->new_row = NULL;
 	if (change->operation == OPERATION_INSERT || change->operation == OPERATION_UPDATE)
 		change->new_row = row_take(changes);
-	else if (change->operation != (change->old_row ? OPERATION_DELETE : OPERATION_TRUNCATE))
+	else if (change->operation != (change->old_row ? OPERATION_DELETE : OPERATION_TRUNCATE) &&
+			 change->operation != OPERATION_OVERSIZE)
 		bytes_report_damage();
 	return true;
 }

@@ -28,7 +28,8 @@ typedef enum Operation
 	OPERATION_INSERT = 'I',
 	OPERATION_UPDATE = 'U',
 	OPERATION_DELETE = 'D',
-	OPERATION_TRUNCATE = 'T'
+	OPERATION_TRUNCATE = 'T',
+	OPERATION_OVERSIZE = 'X' /* stands for a change that no frame can hold */
 } Operation;
 
 typedef struct FrameChange
@@ -37,6 +38,7 @@ typedef struct FrameChange
 	int shape;	 /* index into the frame's shapes */
 	Row old_row; /* of a delete; of an update, only if the key may have changed */
 	Row new_row;
+	int32 origin; /* the subscription whose subscriber has it already, or zero */
 } FrameChange;
 
 typedef struct FrameTransaction
@@ -92,7 +94,7 @@ extern Bytes frame_head(FrameBuilder *builder);
 extern int frame_begin_transaction(FrameBuilder *builder, const Position *position, bool staged);
 extern void frame_put_manifest(FrameBuilder *builder, const Manifest *manifest);
 extern void frame_begin_change(FrameBuilder *builder, Operation operation, int shape,
-							   bool has_old_row);
+							   bool has_old_row, int32 origin);
 
 extern void frame_open(Frame *frame, Bytes encoded);
 extern bool frame_next_transaction(Frame *frame, FrameTransaction *transaction);

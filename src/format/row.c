@@ -149,24 +149,34 @@ row_split(Row row, int ncolumns, Bytes *values)
 		values[i] = value_next(&cursor);
 }
 
-/* Returns a copy of newer whose absent values come from older. */
-Row
-row_merge(Row newer, Row older, int ncolumns)
+/* Replaces those values that are present in the row. */
+void
+row_overlay(Row row, int ncolumns, Bytes *values)
 {
-	const char *newer_cursor = row_values(newer).data;
-	const char *older_cursor = row_values(older).data;
-	StringInfoData out;
-	int start;
+	const char *cursor = row_values(row).data;
 
-	initStringInfo(&out);
-	start = bytes_begin_sized(&out);
 	for (int i = 0; i < ncolumns; i++)
 	{
-		Bytes value = value_next(&newer_cursor);
-		Bytes fallback = value_next(&older_cursor);
+		Bytes value = value_next(&cursor);
 
-		value_copy(&out, value.size == VALUE_ABSENT ? fallback : value);
+		if (value.size != VALUE_ABSENT)
+			values[i] = value;
 	}
+}
+
+/* The reverse of row_split(). */
+Row
+row_join(const Bytes *values, int ncolumns)
+{
+	StringInfoData out = {.maxlen = sizeof(uint32) + 1};
+	int start;
+
+	for (int i = 0; i < ncolumns; i++)
+		out.maxlen += (int) sizeof(int32) + Max(values[i].size, 0);
+	out.data = palloc(out.maxlen);
+	start = bytes_begin_sized(&out);
+	for (int i = 0; i < ncolumns; i++)
+		value_copy(&out, values[i]);
 	bytes_end_sized(&out, start);
 	return out.data;
 }

@@ -36,7 +36,8 @@ extern void row_encode_new(RowEncoder *encoder, TupleDesc descriptor, HeapTuple 
 extern bool row_check(Row row, int ncolumns);
 extern Bytes row_value_at(Row row, int column);
 extern void row_split(Row row, int ncolumns, Bytes *values);
-extern Row row_merge(Row newer, Row older, int ncolumns);
+extern void row_overlay(Row row, int ncolumns, Bytes *values);
+extern Row row_join(const Bytes *values, int ncolumns);
 extern char *row_as_json(const Shape *shape, Row row, bool key_only);
 
 static inline Row

@@ -101,6 +101,7 @@ shape_of_relation(Relation relation, List *publications, AttrNumber *attnums)
 		column->typmod = attribute->atttypmod;
 		column->binary_type =
 			value_binary_type(getBaseTypeAndTypmod(attribute->atttypid, &column->typmod));
+		column->is_generated = attribute->attgenerated != '\0';
 		column->is_key = key == NULL || bms_is_member(attribute->attnum, key);
 	}
 	return shape;
@@ -129,6 +130,7 @@ shape_encode(const Shape *shape)
 		bytes_put32(&out, column->binary_type);
 		bytes_put32(&out, column->typmod);
 		bytes_put8(&out, column->is_key);
+		bytes_put8(&out, column->is_generated);
 	}
 	return bytes_of(&out);
 }
@@ -165,6 +167,7 @@ shape_decode(Bytes encoded)
 		column->binary_type = bytes_take32(&encoded);
 		column->typmod = (int32) bytes_take32(&encoded);
 		column->is_key = bytes_take8(&encoded) != 0;
+		column->is_generated = bytes_take8(&encoded) != 0;
 		if (column->binary_type != value_binary_type(column->binary_type))
 			bytes_report_damage();
 	}

@@ -25,6 +25,7 @@ typedef struct ShapeColumn
 	Oid binary_type;	 /* InvalidOid if the values travel as text */
 	int32 typmod;		 /* of the base type */
 	bool is_key;
+	bool is_generated;
 } ShapeColumn;
 
 typedef struct Shape

@@ -13,6 +13,8 @@
 
 #include "format/value.h"
 
+#define JSONB_SEND_VERSION 1
+
 const Setting value_settings[] = {
 	{"array_nulls", "on"},
 	{"bytea_output", "hex"},
@@ -56,7 +58,6 @@ method_for(Oid base_type)
 		case CIDROID:
 		case INETOID:
 		case INTERVALOID:
-		case JSONBOID:
 		case MACADDR8OID:
 		case MACADDROID:
 		case NUMERICOID:
@@ -65,6 +66,8 @@ method_for(Oid base_type)
 		case UUIDOID:
 		case VARBITOID:
 			return VALUE_BY_SEND;
+		case JSONBOID:
+			return VALUE_BY_VERSIONED_TEXT;
 		default:
 			return VALUE_BY_OUTPUT;
 	}
@@ -85,7 +88,7 @@ value_init_encoder(ValueEncoder *encoder, Oid base_type)
 
 	encoder->method = method_for(base_type);
 	encoder->width = get_typlen(base_type);
-	if (encoder->method == VALUE_BY_OUTPUT)
+	if (encoder->method == VALUE_BY_OUTPUT || encoder->method == VALUE_BY_VERSIONED_TEXT)
 		getTypeOutputInfo(base_type, &function, &is_varlena);
 	else
 		getTypeBinaryOutputInfo(base_type, &function, &is_varlena);
@@ -112,6 +115,24 @@ encode_content(const struct varlena *content, StringInfo out)
 	bytes_put_sized(out, VARDATA_ANY(content), VARSIZE_ANY_EXHDR(content));
 }
 
+static void
+encode_versioned_text(const char *text, StringInfo out)
+{
+	int start = bytes_begin_sized(out);
+
+	bytes_put8(out, JSONB_SEND_VERSION);
+	bytes_put(out, text, (int) strlen(text));
+	bytes_end_sized(out, start);
+}
+
+/* A receive function would take such text to be in the client's encoding. */
+static bool
+holds_text(Oid binary_type)
+{
+	return !OidIsValid(binary_type) || binary_type == JSONBOID ||
+		   (method_for(binary_type) == VALUE_BY_CONTENT && binary_type != BYTEAOID);
+}
+
 /* Appends a datum that is not null.  Leaks into the current memory context. */
 void
 value_encode(ValueEncoder *encoder, Datum datum, StringInfo out)
@@ -127,6 +148,9 @@ value_encode(ValueEncoder *encoder, Datum datum, StringInfo out)
 		case VALUE_BY_SEND:
 			encode_content(SendFunctionCall(&encoder->function, datum), out);
 			break;
+		case VALUE_BY_VERSIONED_TEXT:
+			encode_versioned_text(OutputFunctionCall(&encoder->function, datum), out);
+			break;
 		case VALUE_BY_OUTPUT:
 			bytes_put_string(out, OutputFunctionCall(&encoder->function, datum));
 			break;
@@ -141,7 +165,9 @@ value_encode_text(Oid binary_type, const char *text, StringInfo out)
 
 	if (text == NULL)
 		bytes_put32(out, VALUE_NULL);
-	else if (!OidIsValid(binary_type))
+	else if (binary_type == JSONBOID)
+		encode_versioned_text(text, out);
+	else if (holds_text(binary_type))
 		bytes_put_string(out, text);
 	else
 	{
@@ -160,7 +186,7 @@ value_to_datum(Oid binary_type, Oid type, Bytes value)
 	Oid io_parameter;
 	StringInfoData buffer;
 
-	if (binary_type != type)
+	if (binary_type != type || holds_text(binary_type))
 	{
 		getTypeInputInfo(type, &function, &io_parameter);
 		return OidInputFunctionCall(function, value_to_text(binary_type, value), io_parameter, -1);
@@ -180,7 +206,9 @@ value_to_text(Oid binary_type, Bytes value)
 
 	if (value.size < 0)
 		return NULL;
-	if (!OidIsValid(binary_type))
+	if (binary_type == JSONBOID)
+		bytes_take8(&value);
+	if (holds_text(binary_type))
 		return pnstrdup(value.data, value.size);
 	getTypeOutputInfo(binary_type, &function, &is_varlena);
 	return OidOutputFunctionCall(function, value_to_datum(binary_type, binary_type, value));

@@ -18,6 +18,7 @@ typedef enum ValueMethod
 	VALUE_BY_WIDTH,	  /* the datum in network byte order */
 	VALUE_BY_CONTENT, /* the bytes of the varlena */
 	VALUE_BY_SEND,
+	VALUE_BY_VERSIONED_TEXT, /* as jsonb_send() does, but not in the client's encoding */
 	VALUE_BY_OUTPUT
 } ValueMethod;
 

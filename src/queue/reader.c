@@ -9,6 +9,7 @@
 
 #include "utils/snapmgr.h"
 
+#include "catalog/capture.h"
 #include "catalog/query.h"
 #include "queue/reader.h"
 
@@ -81,7 +82,10 @@ find_covering_row(XLogRecPtr lsn, bool accept_marker, QueueRow *row, bool *has_l
 	return found;
 }
 
-/* Opens the frame that holds the transaction after lsn; it may begin with earlier ones. */
+/*
+ * Opens the frame that holds the transaction after lsn; it may begin with earlier ones.
+ * Returns false at the head, and at a gap.
+ */
 bool
 queue_read_after(XLogRecPtr lsn, Frame *frame)
 {
@@ -93,10 +97,18 @@ queue_read_after(XLogRecPtr lsn, Frame *frame)
 		frame_open(frame, row.frame);
 		return true;
 	}
-	if (has_later)
-		ereport(ERROR, errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
-				errmsg("the distribution queue has a gap after %X/%X", LSN_FORMAT_ARGS(lsn)));
 	return false;
+}
+
+void
+queue_report_gap(void)
+{
+	const char *cause = capture_load_gap();
+
+	ereport(ERROR, errcode(ERRCODE_HISTORY_LOST),
+			errmsg("the distribution queue has a gap where the subscriber needs changes"),
+			cause ? errdetail_internal("%s", cause)
+				  : errdetail("The subscriber is older than the history that the queue keeps."));
 }
 
 void
@@ -114,6 +126,15 @@ queue_read_piece(int64 stream, int piece, Frame *frame)
 	}
 	end_reading(began);
 	frame_open(frame, row.frame);
+}
+
+/* Finds the row that ends at lsn. */
+bool
+queue_read_row_at(XLogRecPtr lsn, QueueRow *row)
+{
+	bool has_later;
+
+	return find_covering_row(lsn, true, row, &has_later) && row->last.lsn == lsn;
 }
 
 static bool

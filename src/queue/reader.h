@@ -8,6 +8,9 @@
 #include "format/tally.h"
 #include "queue/store.h"
 
+/* "Snapshot too old": the stream cannot bring the subscriber up to date; only a comparison can. */
+#define ERRCODE_HISTORY_LOST MAKE_SQLSTATE('7', '2', '0', '0', '0')
+
 typedef enum PositionVerdict
 {
 	POSITION_IN_QUEUE,
@@ -24,7 +27,9 @@ typedef struct Backlog
 } Backlog;
 
 extern bool queue_read_head(QueueRow *row);
+extern bool queue_read_row_at(XLogRecPtr lsn, QueueRow *row);
 extern bool queue_read_after(XLogRecPtr lsn, Frame *frame);
+pg_noreturn extern void queue_report_gap(void);
 extern void queue_read_piece(int64 stream, int piece, Frame *frame);
 extern PositionVerdict queue_check_position(const Position *position);
 extern bool queue_measure_backlog(XLogRecPtr lsn, int32 publication, Backlog *backlog);

@@ -97,9 +97,9 @@ writer_open(MemoryContext context)
 	return writer;
 }
 
-/* Records where a new slot starts.  gap_cause says why the last one is gone, or is NULL. */
+/* Records where a new slot starts. */
 void
-writer_begin_capture(QueueWriter *writer, XLogRecPtr lsn, const char *gap_cause)
+writer_begin_capture(QueueWriter *writer, XLogRecPtr lsn)
 {
 	writer->head = (Position){.lsn = lsn};
 	if (writer->segment < 0)
@@ -107,8 +107,6 @@ writer_begin_capture(QueueWriter *writer, XLogRecPtr lsn, const char *gap_cause)
 	else
 		insert_marker(writer);
 	writer_store_watermark(writer, lsn);
-	if (gap_cause != NULL)
-		capture_store_gap(gap_cause);
 }
 
 void
@@ -179,8 +177,8 @@ writer_end_stream(QueueWriter *writer, int64 stream)
 void
 writer_store_watermark(QueueWriter *writer, XLogRecPtr lsn)
 {
-	capture_store_watermark(lsn);
-	writer->watermark = lsn;
+	writer->watermark = Max(writer->watermark, lsn);
+	capture_store_watermark(writer->watermark);
 }
 
 /* Moves on to a fresh segment if the open one is full.  Returns false if that has to wait. */

@@ -19,7 +19,7 @@ typedef struct QueueWriter
 
 /* These need a transaction, and leak into the current memory context. */
 extern QueueWriter *writer_open(MemoryContext context);
-extern void writer_begin_capture(QueueWriter *writer, XLogRecPtr lsn, const char *gap_cause);
+extern void writer_begin_capture(QueueWriter *writer, XLogRecPtr lsn);
 extern void writer_add_transactions(QueueWriter *writer, Bytes frame);
 extern void writer_add_piece(QueueWriter *writer, int64 stream, int piece, Bytes frame);
 extern void writer_end_stream(QueueWriter *writer, int64 stream);

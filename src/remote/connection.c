@@ -2,9 +2,9 @@
  * connection.c
  *	  Connections to a subscriber.
  *
- * Nothing here blocks in libpq: every wait is on the latch as well, so that a hung network cannot
- * hold up a cancel or a shutdown.  Connections and results belong to the memory context in which
- * they were made, so errors leak neither.
+ * Only the lookup of a host name blocks in libpq.  Every other wait is on the latch as well, so
+ *that a hung network cannot hold up a cancel or a shutdown.  Connections and results belong to the
+ *memory context in which they were made, so errors leak neither.
  */
 #include "postgres.h"
 
@@ -26,6 +26,7 @@ static const Setting connection_defaults[] = {
 	{"keepalives_idle", "20"},
 	{"keepalives_interval", "5"},
 	{"keepalives_count", "6"},
+	{"tcp_user_timeout", "60000"},
 };
 
 /* Whatever the subscriber's own settings say, our sessions run under these. */
@@ -258,6 +259,12 @@ remote_address(const Remote *remote)
 					PQport(connection), PQdb(connection));
 }
 
+const char *
+remote_encoding(const Remote *remote)
+{
+	return PQparameterStatus(remote->connection, "server_encoding");
+}
+
 int
 remote_version(const Remote *remote)
 {
@@ -383,11 +390,18 @@ remote_receive_rows(Remote *remote)
 	return last;
 }
 
-/* Runs statements without parameters.  This and remote_query() need an empty pipeline. */
+/* Starts statements without parameters.  This and the next two need an empty pipeline. */
+void
+remote_send(Remote *remote, const char *sql)
+{
+	remote_check_sent(remote, PQsendQuery(remote->connection, sql));
+	remote_flush(remote);
+}
+
 void
 remote_run(Remote *remote, const char *sql)
 {
-	remote_check_sent(remote, PQsendQuery(remote->connection, sql));
+	remote_send(remote, sql);
 	remote_receive_rows(remote);
 }
 
@@ -439,4 +453,23 @@ remote_row_to_json(const RemoteRows *rows, int row)
 						  PQgetisnull(rows, row, field) ? NULL : PQgetvalue(rows, row, field));
 	appendStringInfoChar(&object, '}');
 	return object.data;
+}
+
+/* For code that reads both sides alike.  The text still belongs to the subscriber's rows. */
+Rows *
+remote_as_rows(const RemoteRows *rows)
+{
+	Rows *result = palloc(sizeof(Rows));
+	char **value;
+
+	result->count = PQntuples(rows);
+	result->ncolumns = PQnfields(rows);
+	result->names = palloc(result->ncolumns * sizeof(char *));
+	value = result->values = palloc(sizeof(char *) * result->count * result->ncolumns);
+	for (int field = 0; field < result->ncolumns; field++)
+		result->names[field] = PQfname(rows, field);
+	for (int row = 0; row < result->count; row++)
+		for (int field = 0; field < result->ncolumns; field++)
+			*value++ = PQgetisnull(rows, row, field) ? NULL : PQgetvalue(rows, row, field);
+	return result;
 }

@@ -8,6 +8,7 @@
 #include "libpq-fe.h"
 #include "nodes/pg_list.h"
 
+#include "catalog/query.h"
 #include "compat.h"
 
 /* What went wrong on the subscriber. */
@@ -37,15 +38,19 @@ typedef PGresult RemoteRows;
 extern Remote *remote_connect(const char *dsn, bool needs_password);
 extern char *remote_address(const Remote *remote);
 extern char *remote_redact(const char *dsn);
+extern const char *remote_encoding(const Remote *remote);
 extern int remote_version(const Remote *remote);
 extern void remote_idle(Remote *remote, long timeout_ms);
 
+extern void remote_send(Remote *remote, const char *sql);
+extern RemoteRows *remote_receive_rows(Remote *remote);
 extern void remote_run(Remote *remote, const char *sql);
 extern RemoteRows *remote_query(Remote *remote, const char *sql, int nparameters,
 								const char *const *parameters);
 extern char *remote_text(const RemoteRows *rows, int row, const char *column);
 extern int64 remote_integer(const RemoteRows *rows, int row, const char *column);
 extern bool remote_boolean(const RemoteRows *rows, int row, const char *column);
+extern Rows *remote_as_rows(const RemoteRows *rows);
 extern char *remote_row_to_json(const RemoteRows *rows, int row);
 
 static inline int
@@ -61,7 +66,6 @@ pg_noreturn extern void remote_raise(const RemoteFailure *failure, const char *d
 extern void remote_check_sent(Remote *remote, int result);
 extern void remote_flush(Remote *remote);
 extern PGresult *remote_next_result(Remote *remote);
-extern RemoteRows *remote_receive_rows(Remote *remote);
 extern RemoteFailure *remote_failure_of(Remote *remote, const PGresult *result);
 
 #endif

@@ -178,9 +178,8 @@ pipeline_begin_copy(Remote *remote, const char *sql, const void *tag)
 	collect(remote);
 	if (remote->failure != NULL)
 		return false;
-	remote_check_sent(remote, PQsendQuery(remote->connection, sql));
+	remote_send(remote, sql);
 	await(remote, NULL, ANY_ROW_COUNT, tag);
-	remote_flush(remote);
 	result = remote_next_result(remote);
 	began = PQresultStatus(result) == PGRES_COPY_IN;
 	if (!began)

@@ -4,97 +4,6 @@ CREATE TRIGGER announce AFTER INSERT OR UPDATE OR DELETE ON replicate.publicatio
     FOR EACH ROW EXECUTE FUNCTION replicate.announce_article();
 ALTER TABLE replicate.publication_tables ENABLE ALWAYS TRIGGER announce;
 
-CREATE FUNCTION replicate.is_user_schema(name name) RETURNS boolean
-LANGUAGE sql IMMUTABLE
-RETURN name !~ '^pg_' AND name NOT IN ('information_schema', 'replicate');
-
--- Takes a name as SQL would.  Failing that, takes it as spelled, since an array literal has
--- already lost its quotes.
-CREATE FUNCTION replicate.find_relation(name text, search_path name[]) RETURNS regclass
-LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp AS $$
-DECLARE
-    parts name[];
-    relid regclass;
-BEGIN
-    BEGIN
-        parts := parse_ident(name);
-    EXCEPTION WHEN invalid_parameter_value THEN
-        parts := '{}';
-    END;
-    SELECT c.oid INTO relid
-      FROM (SELECT 1, rank, schema, parts[1] FROM unnest(search_path) WITH ORDINALITY s(schema, rank)
-             WHERE cardinality(parts) = 1
-            UNION ALL
-            SELECT 1, 0, parts[1], parts[2] WHERE cardinality(parts) = 2
-            UNION ALL
-            SELECT 2, rank, schema, name::name FROM unnest(search_path) WITH ORDINALITY s(schema, rank)
-            UNION ALL
-            SELECT 3, dot, left(name, dot - 1)::name, substr(name, dot + 1)::name
-              FROM generate_series(1, length(name)) dot WHERE substr(name, dot, 1) = '.'
-           ) candidate(reading, rank, schema, relation)
-      JOIN pg_namespace n ON n.nspname = schema
-      JOIN pg_class c ON c.relnamespace = n.oid AND c.relname = relation
-     ORDER BY reading, rank LIMIT 1;
-    IF relid IS NULL THEN
-        PERFORM replicate.fail('undefined_table', format('table "%s" does not exist', name),
-                               'Check its spelling, and give its schema if that is not in search_path.');
-    END IF;
-    RETURN relid;
-END
-$$;
-
-CREATE FUNCTION replicate.find_table(name text, search_path name[]) RETURNS regclass
-LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
-DECLARE
-    relid regclass := replicate.find_relation(name, search_path);
-BEGIN
-    PERFORM replicate.fail('wrong_object_type', format('cannot publish %s', relid), hint)
-       FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace,
-            LATERAL (SELECT CASE
-                WHEN relkind NOT IN ('r', 'p') THEN 'Only tables can be listed.'
-                WHEN relpersistence <> 'p' THEN 'Changes of temporary and unlogged tables are not in WAL.'
-                WHEN NOT replicate.is_user_schema(nspname) THEN 'System tables cannot be published.'
-                WHEN replicate.is_extension_member(c.oid) THEN 'The table belongs to an extension.'
-            END) r(hint)
-      WHERE c.oid = relid AND hint IS NOT NULL;
-    RETURN relid;
-END
-$$;
-
-CREATE FUNCTION replicate.is_extension_member(relid oid) RETURNS boolean
-LANGUAGE sql STABLE
-RETURN EXISTS (SELECT FROM pg_catalog.pg_depend
-                WHERE classid = 'pg_catalog.pg_class'::regclass AND objid = relid AND deptype = 'e');
-
-CREATE FUNCTION replicate.find_schema(name text) RETURNS oid
-LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
-DECLARE
-    schema pg_namespace;
-BEGIN
-    SELECT * INTO schema FROM pg_namespace
-     WHERE nspname IN (name, lower(name)) OR name IN (quote_ident(nspname), '"' || nspname || '"')
-     ORDER BY nspname = name DESC LIMIT 1;
-    IF schema.oid IS NULL THEN
-        PERFORM replicate.fail('invalid_schema_name', format('schema "%s" does not exist', name),
-                               'Check its spelling.');
-    ELSIF NOT replicate.is_user_schema(schema.nspname) THEN
-        PERFORM replicate.fail('wrong_object_type', format('cannot publish schema %I', schema.nspname),
-                               'System schemas cannot be published.');
-    END IF;
-    RETURN schema.oid;
-END
-$$;
-
--- The tables that hold the rows of the given ones.
-CREATE FUNCTION replicate.descendants(tables oid[]) RETURNS SETOF oid
-LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
-    WITH RECURSIVE tree(relid) AS (
-        SELECT unnest(tables)
-        UNION
-        SELECT inhrelid FROM tree JOIN pg_inherits ON inhparent = relid)
-    SELECT relid FROM tree
-$$;
-
 -- Takes all the locks or none, and never waits long, lest a user's DML die in a deadlock with us.
 CREATE FUNCTION replicate.lock_exclusively(tables regclass[]) RETURNS void
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET lock_timeout = '100ms' AS $$
@@ -143,12 +52,12 @@ END
 $$;
 
 -- Makes articles of those tables that belong in a publication.  NULL stands for all tables.
-CREATE FUNCTION replicate.follow_tables(tables oid[]) RETURNS void
+CREATE FUNCTION replicate.follow_tables(tables oid[], init text DEFAULT 'snapshot') RETURNS void
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET plan_cache_mode = force_custom_plan
 SET jit = off AS $$
 #variable_conflict use_variable
 BEGIN
-    INSERT INTO replicate.publication_tables (relid, publication_id, target_schema, target_name)
+    INSERT INTO replicate.publication_tables (relid, publication_id, init)
     WITH RECURSIVE lineage(relid, ancestor) AS (
         SELECT oid, oid FROM pg_class
          WHERE relkind = 'r' AND relpersistence = 'p' AND (tables IS NULL OR oid = ANY (tables))
@@ -163,27 +72,80 @@ BEGIN
         EXCEPT
         SELECT relid::oid, publication_id FROM replicate.publication_tables
          WHERE tables IS NULL OR relid = ANY (tables))
-    SELECT c.oid, publication, n.nspname, c.relname
+    SELECT c.oid, publication, init
       FROM belonging JOIN pg_class c ON c.oid = relid JOIN pg_namespace n ON n.oid = c.relnamespace
      WHERE replicate.is_user_schema(n.nspname) AND NOT replicate.is_extension_member(c.oid)
      ORDER BY c.oid;
-    PERFORM replicate.ensure_identity(tables);
+END
+$$;
+
+-- Partitions whose rows are not in WAL, although their parents are published.
+CREATE FUNCTION replicate.unpublishable_partitions(tables oid[]) RETURNS SETOF regclass
+LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
+    SELECT c.oid FROM pg_class c
+     WHERE (tables IS NULL OR c.oid = ANY (tables)) AND c.relispartition
+       AND (c.relkind = 'f' OR c.relkind = 'r' AND c.relpersistence = 'u')
+       AND EXISTS (SELECT FROM pg_partition_ancestors(c.oid) ancestor JOIN pg_class a ON a.oid = ancestor,
+                               replicate.publication_settings p
+                    WHERE p.whole_database OR a.relnamespace = ANY (p.schemas) OR ancestor = ANY (p.tables))
+$$;
+
+CREATE FUNCTION replicate.warn_of_partitions(tables oid[]) RETURNS void
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    relid regclass;
+BEGIN
+    FOR relid IN SELECT replicate.unpublishable_partitions(tables) LOOP
+        RAISE WARNING 'partition % is unlogged or foreign, so its rows are not replicated', relid;
+    END LOOP;
+END
+$$;
+
+-- For the manager: what DDL could not see, because it ran beside the publication's creation or under
+-- an old snapshot.  The OIDs of dropped objects may come up again, so they must not stay.
+CREATE FUNCTION replicate.review_tables() RETURNS void
+LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
+    DELETE FROM replicate.publication_tables WHERE NOT EXISTS (SELECT FROM pg_class WHERE oid = relid);
+    DELETE FROM replicate.table_drift d WHERE NOT EXISTS (
+        SELECT FROM replicate.agent_articles a WHERE (a.subscription, a.relid) = (d.subscription_id, d.relid));
+    UPDATE replicate.publication_settings
+       SET tables = ARRAY(SELECT t FROM unnest(tables) t JOIN pg_class c ON c.oid = t),
+           schemas = ARRAY(SELECT s FROM unnest(schemas) s JOIN pg_namespace n ON n.oid = s)
+     WHERE EXISTS (SELECT FROM unnest(tables) t WHERE NOT EXISTS (SELECT FROM pg_class WHERE oid = t))
+        OR EXISTS (SELECT FROM unnest(schemas) s WHERE NOT EXISTS (SELECT FROM pg_namespace WHERE oid = s));
+    SELECT replicate.follow_tables(NULL);
+    SELECT replicate.ensure_identity(NULL);
+$$;
+
+-- DDL is not replicated, so what changes values without changing rows is checked for afterwards.
+CREATE FUNCTION replicate.request_checks(tables oid[]) RETURNS void
+LANGUAGE sql
+BEGIN ATOMIC
+    INSERT INTO replicate.requested_checks (subscription_id, relid, mends)
+    SELECT subscription, relid, false FROM replicate.agent_articles WHERE relid = ANY (tables);
+END;
+
+CREATE FUNCTION replicate.follow_rewrite() RETURNS event_trigger
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    PERFORM replicate.request_checks(ARRAY[pg_event_trigger_table_rewrite_oid()]);
 END
 $$;
 
 CREATE FUNCTION replicate.follow_ddl() RETURNS event_trigger
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
-    tables oid[] := ARRAY(
-        SELECT objid FROM pg_event_trigger_ddl_commands()
-         WHERE object_type IN ('table', 'table column') AND NOT in_extension
-           AND replicate.is_user_schema(schema_name::name));
+    tables oid[];
+    has_changed boolean;
 BEGIN
-    IF cardinality(tables) = 0 THEN
-        RETURN;
+    SELECT array_agg(objid) FILTER (WHERE object_type <> 'schema'), count(*) > 0 INTO tables, has_changed
+      FROM pg_event_trigger_ddl_commands()
+     WHERE object_type = 'schema' OR object_type IN ('table', 'table column', 'foreign table')
+           AND NOT in_extension AND replicate.is_user_schema(schema_name::name);
+    IF has_changed THEN
+        PERFORM replicate.announce_ddl();
     END IF;
-    PERFORM replicate.announce_ddl();
-    IF NOT EXISTS (SELECT FROM replicate.publication_settings) THEN
+    IF tables IS NULL OR NOT EXISTS (SELECT FROM replicate.publication_settings) THEN
         RETURN;
     END IF;
     tables := ARRAY(SELECT replicate.descendants(tables));
@@ -192,7 +154,15 @@ BEGIN
                            'Its changes would not be replicated. Take it out of its publications first.')
        FROM replicate.publication_tables t JOIN pg_class c ON c.oid = t.relid
       WHERE t.relid = ANY (tables) AND c.relpersistence <> 'p';
-    PERFORM replicate.follow_tables(tables);
+    PERFORM replicate.request_checks(ARRAY(
+        SELECT attrelid FROM pg_attribute WHERE attrelid = ANY (tables) AND atthasmissing AND age(xmin) <= 0));
+    PERFORM replicate.warn_of_partitions(tables);
+    BEGIN
+        PERFORM replicate.follow_tables(tables);
+    EXCEPTION WHEN unique_violation THEN
+        -- They have joined since this transaction's snapshot.
+    END;
+    PERFORM replicate.ensure_identity(tables);
 END
 $$;
 
@@ -200,16 +170,15 @@ CREATE FUNCTION replicate.follow_drop() RETURNS event_trigger
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     tables oid[];
-    schemas oid[];
     may_have_lost_key boolean;
 BEGIN
-    SELECT array_agg(objid) FILTER (WHERE object_type = 'table'),
-           array_agg(objid) FILTER (WHERE object_type = 'schema'),
+    SELECT array_agg(objid) FILTER (WHERE object_type IN ('table', 'schema')),
            bool_or(object_type = 'index') AND NOT bool_and(object_type = 'table') FILTER (WHERE original)
-      INTO tables, schemas, may_have_lost_key
+      INTO tables, may_have_lost_key
       FROM pg_event_trigger_dropped_objects() WHERE NOT is_temporary;
-    IF tables IS NOT NULL OR schemas IS NOT NULL THEN
-        PERFORM replicate.forget_objects(coalesce(tables, '{}'), coalesce(schemas, '{}'));
+    IF tables IS NOT NULL THEN
+        DELETE FROM replicate.publication_tables WHERE relid = ANY (tables);
+        PERFORM replicate.announce_ddl();
     END IF;
     IF may_have_lost_key THEN
         PERFORM replicate.ensure_identity(NULL);
@@ -217,18 +186,10 @@ BEGIN
 END
 $$;
 
--- Their OIDs may come up again for other objects.
-CREATE FUNCTION replicate.forget_objects(gone_tables oid[], gone_schemas oid[]) RETURNS void
-LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
-    DELETE FROM replicate.publication_tables WHERE relid = ANY (gone_tables);
-    UPDATE replicate.publication_settings
-       SET tables = ARRAY(SELECT t FROM unnest(tables) t WHERE t <> ALL (gone_tables)),
-           schemas = ARRAY(SELECT s FROM unnest(schemas) s WHERE s <> ALL (gone_schemas))
-     WHERE tables::oid[] && gone_tables OR schemas && gone_schemas;
-$$;
-
+CREATE EVENT TRIGGER replicate_follow_rewrite ON table_rewrite EXECUTE FUNCTION replicate.follow_rewrite();
 CREATE EVENT TRIGGER replicate_follow_ddl ON ddl_command_end EXECUTE FUNCTION replicate.follow_ddl();
 CREATE EVENT TRIGGER replicate_follow_drop ON sql_drop EXECUTE FUNCTION replicate.follow_drop();
+ALTER EVENT TRIGGER replicate_follow_rewrite ENABLE ALWAYS;
 ALTER EVENT TRIGGER replicate_follow_ddl ENABLE ALWAYS;
 ALTER EVENT TRIGGER replicate_follow_drop ENABLE ALWAYS;
 

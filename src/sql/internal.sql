@@ -27,14 +27,19 @@ LANGUAGE c STRICT IMMUTABLE AS 'MODULE_PATHNAME', 'replicate_redact';
 CREATE FUNCTION replicate.ask_subscriber(dsn text, needs_password boolean, query text) RETURNS text
 LANGUAGE c STRICT AS 'MODULE_PATHNAME', 'replicate_ask_subscriber';
 
-CREATE FUNCTION replicate.check_subscription(subscription int) RETURNS text
+CREATE FUNCTION replicate.check_subscription(subscription int, after_article bigint) RETURNS text
 LANGUAGE c STRICT AS 'MODULE_PATHNAME', 'replicate_check_subscription';
 
 CREATE FUNCTION replicate.await_sync(subscription int, deadline timestamptz) RETURNS void
 LANGUAGE c STRICT AS 'MODULE_PATHNAME', 'replicate_await_sync';
 
+CREATE FUNCTION replicate.take_trusted_cut(
+    tables oid[], waits boolean, OUT head pg_lsn, OUT lsn pg_lsn, OUT snapshot text)
+LANGUAGE c STRICT AS 'MODULE_PATHNAME', 'replicate_take_trusted_cut';
+
 CREATE FUNCTION replicate.worker_report(
-    subscription int, OUT pid int, OUT trouble text, OUT lsn pg_lsn, OUT behind_since timestamptz)
+    subscription int, OUT pid int, OUT trouble text, OUT lsn pg_lsn, OUT caught_up_at timestamptz,
+    OUT is_behind boolean)
 LANGUAGE c STRICT AS 'MODULE_PATHNAME', 'replicate_worker_report';
 
 CREATE FUNCTION replicate.progress_report(
@@ -80,25 +85,43 @@ CREATE FUNCTION replicate.caller_is_superuser() RETURNS boolean
 LANGUAGE sql STABLE
 RETURN (SELECT rolsuper FROM pg_catalog.pg_roles WHERE oid = replicate.caller());
 
--- Article ids only grow, so their sum changes with the set.
+-- Differs whenever the set of articles does.
 CREATE FUNCTION replicate.articles_stamp(publication int) RETURNS bigint
 LANGUAGE sql STABLE
-RETURN (SELECT coalesce(sum(id), 0) FROM replicate.publication_tables
+RETURN (SELECT coalesce(bit_xor(hashint4extended(0, id)), 0) FROM replicate.publication_tables
          WHERE publication_id = publication);
+
+CREATE VIEW replicate.agent_articles WITH (security_invoker) AS
+SELECT s.id AS subscription, t.id, t.relid::oid, target, hashint4extended(0, t.id) AS stamp,
+       hashtextextended(target COLLATE "C", t.id) AS name_stamp,
+       CASE WHEN t.id <= s.last_initial_article THEN s.init ELSE t.init END AS init
+  FROM replicate.subscription_settings s JOIN replicate.publication_tables t USING (publication_id)
+  LEFT JOIN pg_catalog.pg_class c ON c.oid = t.relid,
+       concat(c.relnamespace::regnamespace, '.', quote_ident(c.relname)) target;
+
+CREATE VIEW replicate.due_checks WITH (security_invoker) AS
+SELECT id AS subscription, validated_at + validate_every AS due_at
+  FROM replicate.subscription_settings JOIN replicate.subscription_state USING (id)
+UNION ALL
+SELECT subscription_id, min(not_before) FROM replicate.requested_checks GROUP BY 1;
 
 CREATE VIEW replicate.wanted_workers WITH (security_invoker) AS
 SELECT 'capture' AS kind, 0 AS subscription FROM replicate.capture_settings
  WHERE NOT paused AND EXISTS (SELECT FROM replicate.publication_settings)
 UNION ALL
 SELECT w.* FROM replicate.capture_settings,
-       (SELECT 'agent', id FROM replicate.subscription_settings JOIN replicate.subscription_state USING (id)
-         WHERE NOT paused AND NOT stopped
+       (SELECT kind, id FROM replicate.subscription_settings JOIN replicate.subscription_state USING (id),
+               LATERAL (VALUES ('agent', true), ('loader', loader_lsn IS NOT NULL),
+                               ('validator', id IN (SELECT subscription FROM replicate.due_checks
+                                                     WHERE due_at <= now()))) k(kind, is_wanted)
+         WHERE is_wanted AND NOT paused AND NOT stopped
         UNION ALL
         SELECT 'farewell', id FROM replicate.dropped_subscriptions) w
  WHERE identity = replicate.server_identity();
 
 CREATE VIEW replicate.agent_settings WITH (security_invoker) AS
-SELECT id, name, token, publication_id, dsn, needs_password, epoch,
+SELECT id, name, token, publication_id, dsn, needs_password, epoch, loader_token,
+       trusted_head, trusted_lsn, trusted_snapshot,
        on_conflict = 'repair' AS repairs_conflicts,
        id IN (SELECT subscription FROM replicate.wanted_workers) AS is_runnable,
        last_error IS NOT NULL AS has_error,
@@ -132,4 +155,24 @@ LANGUAGE sql
 BEGIN ATOMIC
     DELETE FROM replicate.conflict_log
      WHERE at < now() - current_setting('replicate.conflict_retention')::interval;
+    DELETE FROM replicate.validation_log
+     WHERE at < now() - current_setting('replicate.conflict_retention')::interval;
 END;
+
+CREATE FUNCTION replicate.forget_findings(subscription int) RETURNS void
+LANGUAGE sql
+BEGIN ATOMIC
+    DELETE FROM replicate.table_drift WHERE subscription_id = subscription;
+    DELETE FROM replicate.requested_checks WHERE subscription_id = subscription;
+END;
+
+-- Sending a table elsewhere is reading it, and not only the rows that a policy would show.
+CREATE FUNCTION replicate.require_rights(tables oid[], privilege text) RETURNS void
+LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
+    SELECT replicate.fail('insufficient_privilege', format('permission denied for table %s', c.oid::regclass),
+                          format('This needs the %s privilege on all rows of the table.', privilege))
+      FROM pg_class c, pg_roles caller
+     WHERE c.oid = ANY (tables) AND caller.oid = replicate.caller() AND NOT caller.rolsuper
+       AND (NOT has_table_privilege(caller.oid, c.oid, privilege)
+            OR c.relrowsecurity AND NOT caller.rolbypassrls AND NOT pg_has_role(caller.oid, c.relowner, 'USAGE'))
+$$;

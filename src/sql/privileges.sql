@@ -25,7 +25,7 @@ BEGIN
     FOR relid IN
         SELECT oid FROM pg_catalog.pg_class
          WHERE relnamespace = 'replicate'::regnamespace AND relkind = 'r'
-           AND relname ~ '^(queue_\d|subscription_settings|dropped_subscriptions)$'
+           AND relname ~ '^(queue_\d|subscription_settings|dropped_subscriptions|conflict_log)$'
     LOOP
         EXECUTE pg_catalog.format('ALTER TABLE %s ENABLE ROW LEVEL SECURITY', relid);
     END LOOP;

@@ -95,7 +95,8 @@ BEGIN
     END IF;
     SELECT number INTO oldest FROM replicate.queue_segments
      WHERE needed_until IS NOT NULL
-       AND needed_until <= ALL (SELECT coalesce(durable_lsn, '0/0') FROM replicate.subscription_state)
+       AND needed_until <= ALL (SELECT least(coalesce(durable_lsn, '0/0'), loader_lsn)
+                                  FROM replicate.subscription_state)
      ORDER BY needed_until LIMIT 1;
     IF oldest IS NULL THEN
         RETURN 'held';

@@ -2,10 +2,11 @@
 
 CREATE TYPE replicate.finding AS (item text, ok boolean, code text, problem text, fix text);
 
--- Counts this database's manager, log reader and queue writer, and an agent for each subscription.
+-- Counts this database's manager, log reader and queue writer, an agent for each subscription,
+-- and one for a loader or validator to take turns in.
 CREATE FUNCTION replicate.workers_needed(new_agents int) RETURNS bigint
 LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
-    SELECT 1 + 3 + new_agents + (SELECT count(*) FROM replicate.subscription_settings)
+    SELECT 1 + 3 + new_agents + (SELECT count(*) FROM replicate.subscription_settings) + 1
            + coalesce(sum(CASE WHEN backend_type = 'replicate queue writer' THEN 3
                                WHEN backend_type = 'replicate agent' THEN 1
                                WHEN backend_type LIKE 'replicate %' THEN 0

@@ -46,20 +46,66 @@ LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
      WHERE s.id = subscription
 $$;
 
+-- NULL leaves an option as it is.
+CREATE FUNCTION replicate.set_options(
+    subscription int, on_conflict text, validate_every interval, auto_resync boolean)
+RETURNS void
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+#variable_conflict use_variable
+BEGIN
+    PERFORM replicate.require_choice('on_conflict', on_conflict, 'repair', 'stop') WHERE on_conflict IS NOT NULL;
+    PERFORM replicate.fail('invalid_parameter_value', 'validate_every must not be negative',
+                           'Pass an interval such as ''1 hour'', or ''0'' for never.')
+      WHERE validate_every < interval '0';
+    UPDATE replicate.subscription_settings s
+       SET on_conflict = coalesce(on_conflict, s.on_conflict),
+           validate_every = nullif(coalesce(validate_every, s.validate_every), interval '0'),
+           auto_resync = coalesce(auto_resync, s.auto_resync)
+     WHERE s.id = subscription;
+END
+$$;
+
+-- Trusting a subscriber needs a moment from which all changes are captured, and it must be now.
+CREATE FUNCTION replicate.trusted_cut(publication text, OUT head pg_lsn, OUT lsn pg_lsn, OUT snapshot text)
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    source int := (replicate.find_publication(publication)).id;
+BEGIN
+    IF pg_current_xact_id_if_assigned() IS NULL OR NOT EXISTS (
+           SELECT FROM replicate.publication_tables WHERE publication_id = source AND age(xmin) <= 0) THEN
+        SELECT c.* INTO head, lsn, snapshot FROM replicate.take_trusted_cut(
+            ARRAY(SELECT relid::oid FROM replicate.publication_tables WHERE publication_id = source),
+            (SELECT NOT paused FROM replicate.capture_settings)) c;
+    END IF;
+    IF head IS NULL THEN
+        RAISE NOTICE 'the tables are not being captured yet, so the subscriber will be verified after all'
+            USING HINT = 'To avoid that, commit the publication first.';
+    END IF;
+END
+$$;
+
 CREATE FUNCTION replicate.create_subscription(
-    name text, publication text, dsn text, init text DEFAULT 'snapshot',
-    on_conflict text DEFAULT 'repair')
+    name text, publication text, dsn text, init text DEFAULT 'snapshot', verify boolean DEFAULT true,
+    on_conflict text DEFAULT NULL, validate_every interval DEFAULT NULL, auto_resync boolean DEFAULT NULL)
 RETURNS void
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 #variable_conflict use_variable
 DECLARE
     source replicate.publication_settings;
     subscription int;
+    head pg_lsn;
+    lsn pg_lsn;
+    snapshot pg_snapshot;
     reached text;
 BEGIN
     PERFORM replicate.require_name('subscription', name);
-    PERFORM replicate.require_choice('init', init, 'snapshot');
-    PERFORM replicate.require_choice('on_conflict', on_conflict, 'repair', 'stop');
+    PERFORM replicate.require_choice('init', init, 'snapshot', 'nosync');
+    IF NOT verify AND init = 'nosync' THEN
+        SELECT * INTO head, lsn, snapshot FROM replicate.trusted_cut(publication);
+    ELSIF verify IS NOT TRUE THEN
+        PERFORM replicate.fail('invalid_parameter_value', 'verify can be false only with init => ''nosync''',
+                               'Leave it out.');
+    END IF;
     PERFORM replicate.begin_administration();
     source := replicate.find_publication(publication);
     IF EXISTS (SELECT FROM replicate.subscription_settings s WHERE s.name = name) THEN
@@ -69,13 +115,17 @@ BEGIN
     PERFORM replicate.require_publisher(new_agents => 1);
     PERFORM replicate.require_original();
     PERFORM replicate.require_readable(source);
-    PERFORM replicate.require_subscriber(dsn);
 
-    INSERT INTO replicate.subscription_settings (name, publication_id, dsn, needs_password, on_conflict)
-    VALUES (name, source.id, dsn, NOT replicate.caller_is_superuser(), on_conflict)
+    INSERT INTO replicate.subscription_settings (name, publication_id, dsn, needs_password, init,
+                last_initial_article, trusted_head, trusted_lsn, trusted_snapshot)
+    VALUES (name, source.id, coalesce(dsn, ''), NOT replicate.caller_is_superuser(),
+            CASE WHEN head IS NULL THEN init ELSE 'trust' END,
+            (SELECT coalesce(max(id), 0) FROM replicate.publication_tables), head, lsn, snapshot)
     RETURNING id INTO subscription;
     INSERT INTO replicate.subscription_state (id) VALUES (subscription);
-    reached := replicate.check_subscription(subscription);
+    PERFORM replicate.set_options(subscription, on_conflict, validate_every, auto_resync);
+    PERFORM replicate.require_subscriber(dsn);
+    reached := replicate.check_subscription(subscription, 0);
     UPDATE replicate.subscription_settings SET address = reached WHERE id = subscription;
     PERFORM replicate.require_distinct_targets(subscription);
 END
@@ -84,17 +134,15 @@ COMMENT ON FUNCTION replicate.create_subscription IS
     'Starts to replicate a publication to the database that the connection string names.';
 
 CREATE FUNCTION replicate.alter_subscription(
-    name text, on_conflict text DEFAULT NULL, dsn text DEFAULT NULL)
+    name text, on_conflict text DEFAULT NULL, dsn text DEFAULT NULL, validate_every interval DEFAULT NULL,
+    auto_resync boolean DEFAULT NULL)
 RETURNS void
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 #variable_conflict use_variable
 DECLARE
     subscription int := replicate.claim_subscription(name);
 BEGIN
-    IF on_conflict IS NOT NULL THEN
-        PERFORM replicate.require_choice('on_conflict', on_conflict, 'repair', 'stop');
-        UPDATE replicate.subscription_settings SET on_conflict = on_conflict WHERE id = subscription;
-    END IF;
+    PERFORM replicate.set_options(subscription, on_conflict, validate_every, auto_resync);
     IF dsn IS NOT NULL THEN
         PERFORM replicate.require_readable(p)
            FROM replicate.publication_settings p JOIN replicate.subscription_settings s ON s.publication_id = p.id
@@ -126,6 +174,8 @@ BEGIN
     PERFORM replicate.require_original();
     UPDATE replicate.subscription_settings SET paused = false WHERE id = subscription;
     PERFORM replicate.clear_error(subscription);
+    UPDATE replicate.requested_checks SET not_before = now(), problem = NULL, hint = NULL
+     WHERE subscription_id = subscription AND problem IS NOT NULL;
 END
 $$;
 COMMENT ON FUNCTION replicate.resume_subscription IS 'Restarts a paused or stopped subscription.';
@@ -137,8 +187,10 @@ DECLARE
 BEGIN
     -- A copy of the publisher leaves the subscriber to the original.
     INSERT INTO replicate.dropped_subscriptions
-    SELECT id, token, dsn, needs_password FROM replicate.subscription_settings, replicate.capture_settings
+    SELECT id, s.name, token, loader_token, dsn, needs_password
+      FROM replicate.subscription_settings s, replicate.capture_settings
      WHERE id = subscription AND identity = replicate.server_identity();
+    PERFORM replicate.forget_findings(subscription);
     DELETE FROM replicate.subscription_state WHERE id = subscription;
     DELETE FROM replicate.subscription_settings WHERE id = subscription;
 END
@@ -146,8 +198,9 @@ $$;
 COMMENT ON FUNCTION replicate.drop_subscription IS
     'Ends a subscription. The subscriber keeps its tables and rows.';
 
--- For those who wait for an agent: raises what ends the wait, or says if it is initialized.
-CREATE FUNCTION replicate.check_wait(subscription int, timed_out boolean) RETURNS boolean
+-- For those who wait for an agent: raises what ends the wait, or returns 'ready' if it is
+-- initialized, 'waiting' if not, or 'halted' if it is paused or stopped and the caller accepts that.
+CREATE FUNCTION replicate.check_wait(subscription int, timed_out boolean, accepts_halt boolean) RETURNS text
 LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     s replicate.delivery_state;
@@ -156,6 +209,13 @@ BEGIN
     IF NOT FOUND THEN
         RAISE undefined_object USING MESSAGE = 'the subscription has been dropped',
             HINT = 'The subscriptions are listed in replicate.subscriptions.';
+    ELSIF accepts_halt AND (s.capture_state = 'paused' OR s.state = 'paused' AND NOT s.is_ready) THEN
+        RAISE object_not_in_prerequisite_state USING HINT = 'Run: ' || s.hint,
+            MESSAGE = CASE WHEN s.state = 'paused' THEN format('subscription "%s" is paused', s.name)
+                           ELSE 'capture is paused' END;
+    ELSIF accepts_halt AND s.state IN ('paused', 'stopped') AND s.is_ready
+          AND NOT EXISTS (SELECT FROM replicate.server_fault) THEN
+        RETURN 'halted';
     ELSIF s.state = 'stopped' THEN
         RAISE USING ERRCODE = coalesce(s.error_code, '55000'), HINT = s.hint,
             MESSAGE = format('subscription "%s" has stopped: %s', s.name, s.last_error);
@@ -166,7 +226,7 @@ BEGIN
                             ' Its last error: ' || s.last_error),
             HINT = coalesce(s.hint, 'Look at replicate.status, or allow more time.');
     END IF;
-    RETURN s.is_ready;
+    RETURN CASE WHEN s.is_ready THEN 'ready' ELSE 'waiting' END;
 END
 $$;
 

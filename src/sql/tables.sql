@@ -1,5 +1,21 @@
 \echo Use "CREATE EXTENSION replicate" to load this file. \quit
 
+-- Whoever can put objects into the schema could have our SECURITY DEFINER functions call them.
+DO $$
+BEGIN
+    IF EXISTS (SELECT FROM pg_catalog.pg_namespace n
+                WHERE nspname = 'replicate'
+                  AND EXISTS (SELECT FROM pg_catalog.aclexplode(coalesce(nspacl, pg_catalog.acldefault('n', nspowner)))
+                               WHERE privilege_type = 'CREATE'
+                                 AND grantee NOT IN (SELECT oid FROM pg_catalog.pg_roles WHERE rolsuper)))
+       OR EXISTS (SELECT FROM pg_catalog.pg_proc WHERE pronamespace = 'replicate'::pg_catalog.regnamespace) THEN
+        RAISE insufficient_privilege USING
+            MESSAGE = 'schema replicate is open to roles that are not superusers, or has functions in it',
+            HINT = 'Make a superuser its owner, revoke CREATE on it from all others, and drop its functions.';
+    END IF;
+END
+$$;
+
 -- The configuration, and what the workers record.  Users see these through the views.
 
 CREATE TABLE replicate.capture_state (
@@ -36,8 +52,8 @@ CREATE TABLE replicate.publication_tables (
     relid          regclass,
     publication_id int,
     id             bigint GENERATED ALWAYS AS IDENTITY UNIQUE,
-    target_schema  name NOT NULL,
-    target_name    name NOT NULL,
+    -- For the subscriptions that were there when the table joined
+    init           text NOT NULL,
     PRIMARY KEY (relid, publication_id)
 ) WITH (user_catalog_table = true);
 
@@ -49,7 +65,17 @@ CREATE TABLE replicate.subscription_settings (
     dsn            text NOT NULL,
     needs_password boolean NOT NULL,
     address        text,
-    on_conflict    text NOT NULL,
+    loader_token   uuid NOT NULL DEFAULT gen_random_uuid(),
+    -- For the articles up to last_initial_article: 'snapshot', 'nosync', 'trust' or 'again'
+    init           text NOT NULL,
+    last_initial_article bigint NOT NULL,
+    -- Under 'trust': the queue's head and the cut at which the subscriber was declared equal
+    trusted_head     pg_lsn,
+    trusted_lsn      pg_lsn,
+    trusted_snapshot pg_snapshot,
+    on_conflict    text NOT NULL DEFAULT 'repair',
+    validate_every interval,
+    auto_resync    boolean NOT NULL DEFAULT false,
     paused         boolean NOT NULL DEFAULT false
 );
 
@@ -57,6 +83,11 @@ CREATE TABLE replicate.subscription_state (
     id          int PRIMARY KEY,
     -- What the subscriber would still have after a crash.
     durable_lsn pg_lsn,
+    -- How much further it was when its agent left
+    applied_lsn pg_lsn,
+    -- While tables are being added: from where the loader needs the queue
+    loader_lsn  pg_lsn,
+    validated_at timestamptz NOT NULL DEFAULT now(),
     -- The articles_stamp() for which it is initialized.
     ready_stamp bigint,
     stopped     boolean NOT NULL DEFAULT false,
@@ -69,7 +100,9 @@ CREATE TABLE replicate.subscription_state (
 -- Until their positions have been removed from the subscribers.
 CREATE TABLE replicate.dropped_subscriptions (
     id             int PRIMARY KEY,
+    name           text NOT NULL,
     token          uuid NOT NULL,
+    loader_token   uuid NOT NULL,
     dsn            text NOT NULL,
     needs_password boolean NOT NULL
 );
@@ -89,3 +122,42 @@ CREATE TABLE replicate.conflict_log (
     remote_row   json
 );
 CREATE INDEX ON replicate.conflict_log (at);
+
+CREATE TABLE replicate.validation_log (
+    id              bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
+    subscription    text NOT NULL,
+    at              timestamptz NOT NULL DEFAULT clock_timestamp(),
+    table_name      text NOT NULL,
+    method          text NOT NULL,
+    condition       text,
+    publisher_rows  bigint NOT NULL,
+    subscriber_rows bigint NOT NULL,
+    missing         bigint,
+    extra           bigint,
+    different       bigint
+);
+CREATE INDEX ON replicate.validation_log (at);
+
+-- Rows that are known to differ, until they are mended.
+CREATE TABLE replicate.table_drift (
+    subscription_id int,
+    relid           oid,
+    rows            bigint NOT NULL,
+    PRIMARY KEY (subscription_id, relid)
+);
+
+-- Tables that the validator is to compare.
+CREATE TABLE replicate.requested_checks (
+    id              bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
+    subscription_id int NOT NULL,
+    relid           oid NOT NULL,
+    mends           boolean NOT NULL,
+    not_before      timestamptz NOT NULL DEFAULT now(),
+    problem         text,
+    hint            text
+);
+CREATE INDEX ON replicate.requested_checks (subscription_id, relid);
+
+-- Always empty: see capture/change.c.
+CREATE TABLE replicate.origin_marks (subscription int NOT NULL);
+ALTER TABLE replicate.origin_marks REPLICA IDENTITY FULL;

@@ -20,9 +20,10 @@ SELECT CASE WHEN paused THEN 'paused'
             WHEN NOT EXISTS (SELECT FROM replicate.publication_settings) THEN 'idle'
             WHEN NOT replicate.is_preloaded() THEN 'stopped'
             WHEN coalesce(s.last_error, t.problem) IS NOT NULL THEN 'retrying'
-            WHEN w.pid IS NULL OR w.lsn IS NULL THEN 'starting'
+            WHEN w.pid IS NULL OR w.caught_up_at IS NULL THEN 'starting'
             ELSE 'capturing' END AS state,
-       greatest(w.lsn, s.watermark) AS captured_lsn, w.behind_since,
+       greatest(w.lsn, s.watermark) AS captured_lsn,
+       CASE WHEN w.is_behind THEN w.caught_up_at END AS behind_since,
        coalesce(s.last_error, t.problem) AS last_error, coalesce(s.hint, t.hint) AS hint
   FROM replicate.capture_settings, replicate.capture_state s,
        replicate.worker_report(0) w LEFT JOIN replicate.worker_troubles t USING (trouble);
@@ -42,7 +43,7 @@ COMMENT ON VIEW replicate.capture_status IS 'The state of this database''s log r
 CREATE VIEW replicate.delivery_state AS
 SELECT id, s.name, s.publication_id, r.is_ready,
        coalesce(fault.state, CASE WHEN r.is_ready THEN 'replicating' ELSE 'initializing' END) AS state,
-       coalesce(w.lsn, st.durable_lsn) AS applied_lsn,
+       coalesce(w.lsn, st.applied_lsn, st.durable_lsn) AS applied_lsn,
        c.state AS capture_state, c.behind_since,
        CASE WHEN fault.state IN ('stopped', 'paused') THEN NULL
             WHEN c.state = 'paused' THEN 'capture, which is paused'
@@ -73,16 +74,36 @@ SELECT id, s.name, s.publication_id, r.is_ready,
        SELECT 6, 'retrying', 'capture fails: ' || c.last_error, c.hint WHERE c.state = 'retrying'
        ORDER BY 1 LIMIT 1) fault(rank, state, problem, hint) ON true;
 
+-- What is known to be wrong with a subscriber's rows, although delivery goes on.
+CREATE VIEW replicate.findings AS
+SELECT s.id, d.rows AS drift, coalesce(d.problem, c.problem) AS problem,
+       CASE WHEN d.problem IS NOT NULL THEN d.hint ELSE c.hint END AS hint
+  FROM replicate.subscription_settings s
+ CROSS JOIN LATERAL (
+       SELECT coalesce(sum(rows), 0)::bigint AS rows,
+              'validation found ' || sum(rows) || ' differing rows in ' || string_agg(name, ', ' ORDER BY name)
+                  AS problem,
+              format('SELECT * FROM replicate.resync(%L, tables => %L);', s.name, array_agg(name ORDER BY name))
+                  AS hint
+         FROM replicate.table_drift, LATERAL (SELECT identity FROM pg_identify_object('pg_class'::regclass, relid, 0)) i(name)
+        WHERE subscription_id = s.id) d
+  LEFT JOIN LATERAL (SELECT 'validation fails: ' || problem, hint FROM replicate.requested_checks
+                      WHERE subscription_id = s.id AND problem IS NOT NULL LIMIT 1) c(problem, hint) ON true;
+
 -- While capture is not running nobody knows what is waiting in WAL, so no lag is not zero lag.
 CREATE VIEW replicate.status AS
-SELECT d.name AS subscription, p.name AS publication, d.state,
+SELECT d.name AS subscription, p.name AS publication,
+       CASE WHEN d.state = 'replicating' AND EXISTS (SELECT FROM replicate.progress_report()
+                                                      WHERE subscription = d.id AND operation = 'resync')
+            THEN 'resyncing' ELSE d.state END AS state,
        CASE WHEN least(b.oldest_commit, d.behind_since) IS NOT NULL
                 THEN greatest(clock_timestamp() - least(b.oldest_commit, d.behind_since), interval '0')
             WHEN b.transactions = 0 AND d.capture_state = 'capturing'
                  AND d.state NOT IN ('stopped', 'initializing') THEN interval '0' END AS lag,
        b.transactions AS pending_transactions, b.commands AS pending_commands, d.applied_lsn,
-       d.waiting_for, d.last_error, d.hint
-  FROM replicate.delivery_state d JOIN replicate.publication_settings p ON p.id = d.publication_id,
+       d.waiting_for, coalesce(d.last_error, f.problem) AS last_error, coalesce(d.hint, f.hint) AS hint, f.drift
+  FROM replicate.delivery_state d JOIN replicate.findings f USING (id)
+  JOIN replicate.publication_settings p ON p.id = d.publication_id,
        replicate.backlog_report(p.id, d.applied_lsn) b;
 COMMENT ON VIEW replicate.status IS 'One row for each subscription: its state, backlog and last error.';
 
@@ -100,14 +121,14 @@ SELECT name AS publication, 'transactional' AS kind, whole_database,
 COMMENT ON VIEW replicate.publications IS 'The publications, as they were defined.';
 
 CREATE VIEW replicate.articles AS
-SELECT p.name AS publication, format('%I.%I', n.nspname, c.relname) AS table_name,
-       format('%I.%I', t.target_schema, t.target_name) AS target
+SELECT p.name AS publication, format('%I.%I', n.nspname, c.relname) AS table_name
   FROM replicate.publication_tables t JOIN replicate.publication_settings p ON p.id = t.publication_id
   JOIN pg_catalog.pg_class c ON c.oid = t.relid JOIN pg_catalog.pg_namespace n ON n.oid = c.relnamespace;
 COMMENT ON VIEW replicate.articles IS 'The tables whose rows each publication carries.';
 
 CREATE VIEW replicate.subscriptions AS
-SELECT s.name AS subscription, p.name AS publication, replicate.redact(s.dsn) AS dsn, s.on_conflict, s.paused
+SELECT s.name AS subscription, p.name AS publication, replicate.redact(s.dsn) AS dsn, s.on_conflict, s.paused,
+       s.validate_every, s.auto_resync
   FROM replicate.subscription_settings s JOIN replicate.publication_settings p ON p.id = s.publication_id;
 COMMENT ON VIEW replicate.subscriptions IS 'The subscriptions and their options, without passwords.';
 

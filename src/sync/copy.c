@@ -15,12 +15,18 @@
 #define COPY_SLICE_SIZE (256 * 1024)
 #define INSERT_SLICE_SIZE (2 * 1024 * 1024)
 
-void
-copy_check_empty(Remote *remote, const Target *target)
+bool
+copy_is_empty(Remote *remote, const Target *target)
 {
 	char *sql = psprintf("SELECT FROM %s LIMIT 1", target->relation);
 
-	if (remote_count(pipeline_query(remote, sql, (Arguments){0})) > 0)
+	return remote_count(pipeline_query(remote, sql, (Arguments){0})) == 0;
+}
+
+void
+copy_require_empty(Remote *remote, const Target *target)
+{
+	if (!copy_is_empty(remote, target))
 		ereport(ERROR, errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
 				errmsg("table %s already has rows on the subscriber", target->article->target),
 				errhint("Empty or drop the table there, or keep its rows with init => 'nosync'."));
@@ -105,7 +111,7 @@ copy_table(Destination *destination, Target *target, Relation relation, RowEncod
 
 	pipeline_run(remote, psprintf("LOCK TABLE %s IN EXCLUSIVE MODE", target->relation),
 				 NO_PARAMETERS, NULL);
-	copy_check_empty(remote, target);
+	copy_require_empty(remote, target);
 
 	/* The table is empty; this is only what FREEZE asks for, which spares a later rewrite. */
 	if (freezes)
@@ -119,4 +125,5 @@ copy_table(Destination *destination, Target *target, Relation relation, RowEncod
 	failure = pipeline_finish(remote);
 	if (failure != NULL)
 		target_raise(target, failure, doing);
+	destination_check_targets(destination, list_make1(target));
 }

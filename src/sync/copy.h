@@ -7,7 +7,8 @@
 
 #include "apply/destination.h"
 
-extern void copy_check_empty(Remote *remote, const Target *target);
+extern bool copy_is_empty(Remote *remote, const Target *target);
+extern void copy_require_empty(Remote *remote, const Target *target);
 extern void copy_table(Destination *destination, Target *target, Relation relation,
 					   RowEncoder *encoder, Snapshot snapshot);
 

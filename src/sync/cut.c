@@ -15,6 +15,8 @@
 #include "storage/lmgr.h"
 #include "utils/snapmgr.h"
 
+#include "queue/reader.h"
+#include "queue/scan.h"
 #include "sync/cut.h"
 
 /* What a transaction wrote before its table was published is in no queue, so the cut must see it.
@@ -69,4 +71,90 @@ cut_take(Cut *cut)
 	/* A crash must not take back a commit that the subscriber is about to be given. */
 	XLogFlush(cut->lsn);
 	return snapshot;
+}
+
+/* Returns those of the xids, a sorted array, that do not commit in (after, end], or -1 at a gap. */
+static int
+remove_queued(uint64 *xids, int count, XLogRecPtr after, XLogRecPtr end)
+{
+	bool *is_queued = palloc0(count * sizeof(bool));
+	QueueScan scan;
+	int kept = 0;
+
+	scan_begin(&scan, after, end);
+	while (scan_next(&scan))
+	{
+		uint64 *found =
+			bsearch(&scan.transaction.position.xid, xids, count, sizeof(uint64), cut_compare_xids);
+
+		if (found != NULL)
+			is_queued[found - xids] = true;
+	}
+	for (int i = 0; i < count; i++)
+		if (!is_queued[i])
+			xids[kept++] = xids[i];
+	return scan_end(&scan) ? kept : -1;
+}
+
+/*
+ * Returns a registered snapshot that sees, besides what the cut's does, the queued transactions up
+ * to a subscriber's position: in the published tables, exactly what that subscriber should hold.
+ * This moves the publisher's view to the subscriber, so delivery need not be stopped at a cut.
+ *
+ * head is where the queue ended before the cut was taken.  Returns NULL if it has been trimmed.
+ */
+Snapshot
+cut_extend(Snapshot snapshot, const Cut *cut, XLogRecPtr head, XLogRecPtr position)
+{
+	uint64 next = U64FromFullTransactionId(ReadNextFullTransactionId());
+	uint64 *unseen = palloc((cut->nrunning + next - cut->xmax) * sizeof(uint64));
+	SnapshotData extended = *snapshot;
+	int count = cut->nrunning;
+
+	/* All that is left out of xip must have ended, or readers would set false hint bits. */
+	memcpy(unseen, cut->running, count * sizeof(uint64));
+	for (uint64 xid = cut->xmax; xid < next; xid++)
+		if (TransactionIdIsNormal((TransactionId) xid))
+			unseen[count++] = xid;
+	count = remove_queued(unseen, count, head, position);
+	if (count < 0)
+		return NULL;
+
+	extended.xmax = (TransactionId) next;
+	extended.xcnt = count;
+	extended.xip = palloc(count * sizeof(TransactionId));
+	for (int i = 0; i < count; i++)
+		extended.xip[i] = (TransactionId) unseen[i];
+
+	/* The queue knows only top-level xids; this has subtransactions looked up in pg_subtrans. */
+	extended.suboverflowed = true;
+	extended.subxcnt = 0;
+	extended.copied = false;
+	return RegisterSnapshot(&extended);
+}
+
+/* Does the cut contain a change of the table that a subscriber at this position lacks? */
+bool
+cut_is_ahead(const Cut *cut, Oid relid, XLogRecPtr position)
+{
+	bool is_ahead = false;
+	QueueScan scan;
+	QueueRow head;
+
+	if (!queue_read_head(&head))
+		bytes_report_damage();
+	scan_begin(&scan, position, head.last.lsn);
+	while (!is_ahead && scan_next(&scan))
+	{
+		uint64 bytes;
+		uint64 *commands = scan_count_commands(&scan, &bytes);
+
+		for (int i = 0; i < scan.frame.nshapes; i++)
+			is_ahead |= commands[i] > 0 && shape_decode_relid(scan.frame.shapes[i]) == relid &&
+						cut_contains(cut, &scan.transaction.position);
+		pfree(commands);
+	}
+	if (!scan_end(&scan) && !is_ahead)
+		queue_report_gap();
+	return is_ahead;
 }

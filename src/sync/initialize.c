@@ -21,25 +21,51 @@
 #include "sync/copy.h"
 #include "sync/cut.h"
 #include "sync/initialize.h"
+#include "sync/mend.h"
 #include "sync/progress.h"
 #include "sync/schema.h"
 
 /* Bounds the locks that are held, and how long each table's are. */
 #define TABLES_PER_CUT 500
 
+static Route *
+route_of(const Destination *destination, const ListCell *article)
+{
+	return destination_route(destination, ((Article *) lfirst(article))->relid);
+}
+
+/* Those that the subscriber does not know of. */
+List *
+initialize_unplanned_articles(const Destination *destination)
+{
+	List *articles = NIL;
+	ListCell *cell;
+
+	foreach(cell, destination->subscription->articles)
+		if (!route_of(destination, cell)->is_planned)
+			articles = lappend(articles, lfirst(cell));
+	return articles;
+}
+
+/* The agent plans new articles only if it has no others to deliver. */
+static bool
+has_articles_to_plan(const Destination *destination, bool is_loader)
+{
+	int unplanned = list_length(initialize_unplanned_articles(destination));
+
+	return unplanned > 0 &&
+		   (is_loader || unplanned == list_length(destination->subscription->articles));
+}
+
 static List *
-unloaded_tables(const Destination *destination, bool only_unplanned)
+unloaded_tables(const Destination *destination)
 {
 	List *relids = NIL;
 	ListCell *cell;
 
 	foreach(cell, destination->subscription->articles)
-	{
-		const Route *route = destination_route(destination, ((Article *) lfirst(cell))->relid);
-
-		if (!route->is_loaded && !(only_unplanned && route->is_planned))
-			relids = lappend_oid(relids, route->relid);
-	}
+		if (route_of(destination, cell)->is_planned && !route_of(destination, cell)->is_loaded)
+			relids = lappend_oid(relids, route_of(destination, cell)->relid);
 	return relids;
 }
 
@@ -50,8 +76,15 @@ create_encoder(Relation relation)
 	return row_create_encoder(relation, capture_publications_of(RelationGetRelid(relation)));
 }
 
+/* Returns the target for a table as it is now. */
+Target *
+initialize_target(Destination *destination, Relation relation)
+{
+	return destination_target(destination, shape_encode(create_encoder(relation)->shape));
+}
+
 static void
-check_existing_table(Destination *destination, const Article *article)
+check_article(Destination *destination, const Article *article)
 {
 	Remote *remote = destination->remote;
 	RemoteRows *state = remote_query(
@@ -61,8 +94,9 @@ check_existing_table(Destination *destination, const Article *article)
 		"  AND NOT has_schema_privilege(oid, 'CREATE')) AS closed_schema",
 		PARAMETERS(article->target));
 	Relation relation;
+	Target *target;
 
-	if (!remote_boolean(state, 0, "exists"))
+	if (!remote_boolean(state, 0, "exists") && article->may_create)
 	{
 		if (remote_text(state, 0, "closed_schema") != NULL)
 			ereport(
@@ -75,27 +109,26 @@ check_existing_table(Destination *destination, const Article *article)
 	relation = try_table_open(article->relid, AccessShareLock);
 	if (relation == NULL)
 		return;
-	copy_check_empty(
-		remote, target_resolve(remote, article, shape_encode(create_encoder(relation)->shape)));
+	target = target_resolve(remote, article, shape_encode(create_encoder(relation)->shape));
+	if (!article->may_have_rows)
+		copy_require_empty(remote, target);
 	table_close(relation, AccessShareLock);
 }
 
-/* Raises an error if the tables that the subscriber does not know of cannot go there. */
+/* Raises an error if one of the articles cannot go to the subscriber. */
 void
-initialize_check(Destination *destination)
+initialize_check(Destination *destination, const List *articles)
 {
 	MemoryContext context =
 		AllocSetContextCreate(CurrentMemoryContext, "check", ALLOCSET_DEFAULT_SIZES);
-	List *relids = unloaded_tables(destination, true);
 	MemoryContext caller = MemoryContextSwitchTo(context);
 	ListCell *cell;
 
-	foreach(cell, relids)
+	foreach(cell, articles)
 	{
 		bool began = catalog_begin();
 
-		check_existing_table(destination,
-							 destination_route(destination, lfirst_oid(cell))->article);
+		check_article(destination, lfirst(cell));
 		catalog_end(began);
 		MemoryContextReset(context);
 	}
@@ -104,27 +137,71 @@ initialize_check(Destination *destination)
 }
 
 bool
-initialize_is_needed(Destination *destination)
+initialize_is_needed(Destination *destination, bool is_loader)
 {
-	return unloaded_tables(destination, false) != NIL || schema_has_steps(destination);
+	return has_articles_to_plan(destination, is_loader) || unloaded_tables(destination) != NIL ||
+		   schema_has_steps(destination);
+}
+
+/* Nothing is delivered to the table yet, so all batches can be written as of the one cut. */
+static void
+mend_to_cut(Destination *destination, Relation relation, Snapshot snapshot)
+{
+	Mend mend = {.writer = destination, .batch_size = DEFAULT_MEND_BATCH};
+	Comparison *comparison;
+
+	if (destination->companion == NULL)
+	{
+		MemoryContext caller = MemoryContextSwitchTo(destination->context);
+
+		MemoryContextSwitchTo(
+			AllocSetContextCreate(CurrentMemoryContext, "companion", ALLOCSET_DEFAULT_SIZES));
+		destination->companion = destination_connect(destination->subscription);
+		MemoryContextSwitchTo(caller);
+	}
+	initialize_target(destination->companion, relation);
+	compare_begin_reading(destination->companion, RelationGetRelid(relation));
+	mend.comparison = comparison =
+		compare_begin(relation, (Views){snapshot, destination->companion}, "true");
+	compare_digests(comparison);
+	mend_table(&mend);
+	destination_commit(destination->companion);
+}
+
+static Cut
+trusted_cut(const Destination *destination)
+{
+	MemoryContext caller = MemoryContextSwitchTo(destination->context);
+	Cut cut = cut_from_text(destination->subscription->trusted_lsn,
+							destination->subscription->trusted_snapshot);
+
+	MemoryContextSwitchTo(caller);
+	return cut;
 }
 
 static void
-load_table(Destination *destination, Route *route, Snapshot snapshot, const Cut *cut)
+load_table(Destination *destination, Route *route, Snapshot snapshot, Cut cut)
 {
 	Relation relation = try_table_open(route->relid, NoLock);
-	RowEncoder *encoder;
+	const Article *article = route->article;
 	Target *target;
+	bool copies;
 
 	/* Its article has been dropped with it. */
 	if (relation == NULL)
 		return;
-	progress_set_phase("copying rows", route->article->target);
-	encoder = create_encoder(relation);
-	target = destination_target(destination, shape_encode(encoder->shape));
+	progress_set_phase("copying rows", article->target);
+	target = initialize_target(destination, relation);
+	copies = !article->is_trusted &&
+			 (!article->may_have_rows || copy_is_empty(destination->remote, target));
+	if (article->is_trusted)
+		cut = trusted_cut(destination);
+	else if (!copies)
+		mend_to_cut(destination, relation, snapshot);
 	destination_begin(destination);
-	copy_table(destination, target, relation, encoder, snapshot);
-	position_store_loaded(destination, route, cut);
+	if (copies)
+		copy_table(destination, target, relation, create_encoder(relation), snapshot);
+	position_store_loaded(destination, route, &cut);
 	destination_commit(destination);
 	table_close(relation, NoLock);
 	progress_advance(1, 0);
@@ -148,7 +225,7 @@ load_at_one_cut(Destination *destination, const List *relids)
 	MemoryContextSwitchTo(context);
 	foreach(cell, relids)
 	{
-		load_table(destination, destination_route(destination, lfirst_oid(cell)), snapshot, &cut);
+		load_table(destination, destination_route(destination, lfirst_oid(cell)), snapshot, cut);
 		UnlockRelationOid(lfirst_oid(cell), AccessShareLock);
 		MemoryContextReset(context);
 	}
@@ -159,8 +236,8 @@ load_at_one_cut(Destination *destination, const List *relids)
 	catalog_end(began);
 }
 
-static int64
-estimate_rows(const List *relids)
+int64
+initialize_estimate_rows(const List *relids)
 {
 	bool began = catalog_begin();
 	double rows = 0;
@@ -181,27 +258,31 @@ estimate_rows(const List *relids)
 
 /* Does all that comes before delivery.  The subscriber must have a position. */
 void
-initialize_load(Destination *destination)
+initialize_load(Destination *destination, bool is_loader)
 {
-	List *relids = unloaded_tables(destination, false);
 	int ntables = list_length(destination->subscription->articles);
+	List *relids;
 
 	progress_begin("first copy");
-	progress_set_totals(ntables, estimate_rows(relids));
-	progress_advance(ntables - list_length(relids), 0);
 	schema_run(destination, SCHEMA_DEFINE);
-	if (unloaded_tables(destination, true) != NIL || ntables == 0)
+	if (has_articles_to_plan(destination, is_loader) || ntables == 0)
 	{
 		progress_set_phase("reading the schema", "");
-		initialize_check(destination);
+		initialize_check(destination, initialize_unplanned_articles(destination));
 		schema_plan(destination);
-		schema_run(destination, SCHEMA_DEFINE);
 	}
+	relids = unloaded_tables(destination);
+	progress_set_totals(ntables, initialize_estimate_rows(relids));
+	progress_advance(ntables - list_length(relids), 0);
+	schema_run(destination, SCHEMA_DEFINE);
 	while (relids != NIL)
 	{
 		load_at_one_cut(destination, list_truncate(list_copy(relids), TABLES_PER_CUT));
 		relids = list_copy_tail(relids, TABLES_PER_CUT);
 	}
+	if (destination->companion != NULL)
+		MemoryContextDelete(destination->companion->context);
+	destination->companion = NULL;
 	schema_run(destination, SCHEMA_INDEX);
 	progress_set_phase("catching up", "");
 }
@@ -214,7 +295,7 @@ initialize_last_cut(const Destination *destination)
 	ListCell *cell;
 
 	foreach(cell, destination->subscription->articles)
-		lsn = Max(lsn, destination_route(destination, ((Article *) lfirst(cell))->relid)->cut.lsn);
+		lsn = Max(lsn, route_of(destination, cell)->cut.lsn);
 	return lsn;
 }
 

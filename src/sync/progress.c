@@ -5,9 +5,12 @@
 #include "postgres.h"
 
 #include "mb/pg_wchar.h"
+#include "miscadmin.h"
 #include "utils/timestamp.h"
 
 #include "sync/progress.h"
+
+#define NOTICE_INTERVAL_MS 5000
 
 static Progress *shared = NULL;
 static ProgressReport report;
@@ -15,9 +18,27 @@ static ProgressReport report;
 static void
 publish(void)
 {
+	if (shared == NULL)
+		return;
 	SpinLockAcquire(&shared->mutex);
 	shared->report = report;
 	SpinLockRelease(&shared->mutex);
+}
+
+/* A session's long call also tells its client. */
+static void
+notify(void)
+{
+	static TimestampTz notified_at = 0;
+	TimestampTz now = GetCurrentTimestamp();
+
+	if (MyBackendType != B_BACKEND ||
+		!TimestampDifferenceExceeds(Max(notified_at, report.started_at), now, NOTICE_INTERVAL_MS))
+		return;
+	notified_at = now;
+	ereport(NOTICE, errmsg("%s: %s in %s, after " INT64_FORMAT " of " INT64_FORMAT " tables",
+						   report.operation, report.phase, report.object, report.tables_done,
+						   report.tables_total));
 }
 
 /* Names the place where this process reports. */
@@ -44,6 +65,7 @@ progress_set_phase(const char *phase, const char *object)
 	strlcpy(report.phase, phase, sizeof(report.phase));
 	strlcpy(report.object, object, length + 1);
 	publish();
+	notify();
 }
 
 void

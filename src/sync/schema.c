@@ -31,17 +31,25 @@ Rows *
 schema_script(const Subscription *subscription, int server_version)
 {
 	bool began = catalog_begin();
+	bool may_create = subscription->articles == NIL;
 	List *relids = NIL;
 	ListCell *cell;
 	Rows *script;
 
 	foreach(cell, subscription->articles)
+	{
 		relids = lappend_oid(relids, ((Article *) lfirst(cell))->relid);
+		may_create |= ((Article *) lfirst(cell))->may_create;
+	}
 	cut_lock_tables(relids);
-	script = catalog_query(
-		"SELECT *, dense_rank() OVER (ORDER BY guard COLLATE \"C\") - 1 AS guard_number"
-		" FROM replicate.script_articles($1::int, $2::int) ORDER BY ordinal",
-		PARAMETERS(integer_to_text(subscription->publication), integer_to_text(server_version)));
+	script =
+		!may_create
+			? palloc0(sizeof(Rows))
+			: catalog_query(
+				  "SELECT *, dense_rank() OVER (ORDER BY guard COLLATE \"C\") - 1 AS guard_number"
+				  " FROM replicate.script_articles($1::int, $2::int) ORDER BY ordinal",
+				  PARAMETERS(integer_to_text(subscription->publication),
+							 integer_to_text(server_version)));
 	catalog_end(began);
 	return script;
 }

@@ -8,39 +8,31 @@
  */
 #include "postgres.h"
 
+#include "access/xact.h"
 #include "access/xlog.h"
 #include "miscadmin.h"
 #include "pgstat.h"
+#include "storage/ipc.h"
 #include "utils/builtins.h"
 #include "utils/memutils.h"
 #include "utils/timestamp.h"
 
-#include "apply/applier.h"
 #include "apply/conflict.h"
 #include "apply/position.h"
-#include "catalog/capture.h"
 #include "queue/reader.h"
 #include "sync/initialize.h"
+#include "worker/agent.h"
 #include "worker/process.h"
 
 /* How long delivered changes may wait to be made durable, which frees the queue of them. */
 #define DURABILITY_INTERVAL_MS 2000
-#define IDLE_TIMEOUT_MS 10000
+
+/* A session that has mended rows asks for their records to be fetched, unless it dies first. */
+#define CONFLICT_INTERVAL_MS 10000
 #define CAPTURE_POLL_MS 100
 
-typedef struct Agent
-{
-	Subscription *subscription;
-	Destination *destination;
-	Applier *applier;
-	XLogRecPtr last_cut;
-	bool is_ready;
-	XLogRecPtr durable_lsn;
-	TimestampTz durable_at;
-} Agent;
-
 /* For the hint of an error */
-static char *resume_command = NULL;
+static char *quoted_name = NULL;
 
 /* The queue ends with the transaction at *head, and has every commit up to the result. */
 static XLogRecPtr
@@ -67,22 +59,11 @@ await_queued(Agent *agent, XLogRecPtr lsn)
 	}
 }
 
-pg_noreturn static void
-report_lost_position(const Agent *agent, const char *message, const char *cause)
-{
-	ereport(ERROR, errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
-			errmsg_internal("%s", message), errdetail_internal("%s", cause),
-			errhint("To make the subscriber equal to this publisher again, run: "
-					"SELECT replicate.reinitialize(%s);",
-					quote_literal_cstr(agent->subscription->name)));
-}
-
 static void
 verify_position(Agent *agent)
 {
 	const Position *position = &agent->destination->position;
 	PositionVerdict verdict = POSITION_FOREIGN;
-	const char *gap;
 
 	/* A crash can take the newest rows from the queue; decoding brings them back. */
 	if (Max(position->lsn, agent->last_cut) <= GetXLogInsertEndRecPtr())
@@ -90,41 +71,54 @@ verify_position(Agent *agent)
 		await_queued(agent, position->lsn);
 		verdict = queue_check_position(position);
 	}
-	if (verdict == POSITION_IN_QUEUE)
-		return;
-	if (verdict != POSITION_LOST)
-		report_lost_position(agent, "the subscriber has transactions that this publisher does not",
-							 "The publisher has been restored or rewound since it sent them.");
-	gap = capture_load_gap();
-	report_lost_position(
-		agent, "the distribution queue has a gap where the subscriber needs changes",
-		gap ? gap : "The subscriber is older than the history that the queue keeps.");
+	if (verdict == POSITION_LOST)
+		queue_report_gap();
+	if (verdict != POSITION_IN_QUEUE)
+		ereport(ERROR, errcode(ERRCODE_HISTORY_LOST),
+				errmsg("the subscriber has transactions that this publisher does not"),
+				errdetail("The publisher has been restored or rewound since it sent them."));
 }
 
 /* Every queued commit is visible, so any cut that is taken later contains all up to the head. */
 static void
-establish_position(Agent *agent)
+start_afresh(Agent *agent)
 {
-	Destination *destination = agent->destination;
-	QueueRow head;
+	XLogRecPtr trusted_head =
+		agent->is_loader ? InvalidXLogRecPtr : agent->subscription->trusted_head;
+	XLogRecPtr end_of_wal = GetXLogInsertEndRecPtr();
+	QueueRow start;
 
-	if (position_load(destination))
-	{
-		position_load_routes(destination);
-		agent->last_cut = initialize_last_cut(destination);
-		verify_position(agent);
-		return;
-	}
-	if (agent->subscription->has_position)
-		report_lost_position(agent, "the subscriber has no record of this subscription",
-							 "It is another database, or was restored from an earlier backup.");
-	await_queued(agent, InvalidXLogRecPtr + 1);
-	if (!queue_read_head(&head))
-		bytes_report_damage();
+	/* If the slot has been lost, this waits for the gap, and starts after it. */
+	await_queued(agent, end_of_wal);
+	if (XLogRecPtrIsInvalid(trusted_head) ? !queue_read_head(&start)
+										  : !queue_read_row_at(trusted_head, &start))
+		queue_report_gap();
 
 	/* After a crash, a slot that was new may start elsewhere. */
 	XLogFlush(GetXLogInsertEndRecPtr());
-	position_create(destination, &head.last);
+	position_reset(agent->destination, &start.last);
+}
+
+static void
+establish_position(Agent *agent)
+{
+	Destination *destination = agent->destination;
+
+	if (agent->subscription->has_position && position_load(destination, false))
+	{
+		position_load_routes(destination);
+		agent->last_cut = initialize_last_cut(destination);
+		if (!agent->is_loader || !XLogRecPtrIsInvalid(agent->last_cut))
+		{
+			verify_position(agent);
+			return;
+		}
+	}
+	if (agent->subscription->has_position && !agent->is_loader)
+		ereport(ERROR, errcode(ERRCODE_HISTORY_LOST),
+				errmsg("the subscriber has no record of this subscription"),
+				errdetail("It is another database, or was restored from an earlier backup."));
+	start_afresh(agent);
 }
 
 static void
@@ -146,152 +140,212 @@ note_health(Agent *agent)
 	registry_note_health();
 }
 
-static void
-start(Agent *agent)
+/* Returns false if the subscription is not to run. */
+bool
+agent_load(Agent *agent)
+{
+	if (!catalog_is_installed())
+		return false;
+	subscription_watch();
+	agent->subscription = subscription_load(my_worker->key.subscription);
+	if (agent->subscription == NULL || !agent->subscription->is_runnable)
+		return false;
+	quoted_name = quote_literal_cstr(agent->subscription->name);
+	pgstat_report_activity(STATE_RUNNING, psprintf("subscription %s", agent->subscription->name));
+	return true;
+}
+
+/* Does all that comes before delivery. */
+void
+agent_start(Agent *agent)
 {
 	Subscription *subscription = agent->subscription;
 
 	agent->destination = destination_connect(subscription);
 	position_claim(agent->destination);
 	establish_position(agent);
-	pg_atomic_write_u64(&my_worker->agent.applied_lsn, agent->destination->position.lsn);
-	make_durable(agent);
+	if (!agent->is_loader)
+	{
+		pg_atomic_write_u64(&my_worker->agent.applied_lsn, agent->destination->position.lsn);
+		make_durable(agent);
+
+		/* Once rows are loaded, a crash must not make the next agent start afresh. */
+		XLogFlush(XactLastCommitEnd);
+	}
 	if (subscription->has_connection_error)
 		note_health(agent);
-	conflict_fetch_all(agent->destination);
-
-	if (!subscription->has_position || initialize_is_needed(agent->destination))
+	if (!subscription->has_position || initialize_is_needed(agent->destination, agent->is_loader))
 	{
 		subscription_store_ready(subscription, false);
-		initialize_load(agent->destination);
+		initialize_load(agent->destination, agent->is_loader);
 		agent->last_cut = initialize_last_cut(agent->destination);
 	}
+	agent->destination->has_conflicts = true;
 	agent->applier = applier_create(agent->destination);
+	MemoryContextSwitchTo(
+		AllocSetContextCreate(CurrentMemoryContext, "step", ALLOCSET_DEFAULT_SIZES));
 }
 
+/* Says if a fresh process should take over, for which the subscriber is between transactions. */
+bool
+agent_is_outdated(Agent *agent)
+{
+	catalog_end(catalog_begin());
+	if (subscription_is_stale())
+	{
+		Subscription *current = subscription_load(agent->subscription->id);
+
+		agent->destination->is_worn |=
+			current == NULL || current->names_stamp != agent->subscription->names_stamp;
+	}
+	return agent->destination->is_worn && applier_settle(agent->applier);
+}
+
+/* Delivers a batch, and says if more may be waiting.  The subscriber shows all up to *shown. */
+bool
+agent_step(Agent *agent, XLogRecPtr *shown)
+{
+	Destination *destination = agent->destination;
+	XLogRecPtr before = destination->position.lsn;
+	XLogRecPtr head;
+	XLogRecPtr queued = read_queue_extent(&head);
+	bool is_busy;
+
+	MemoryContextReset(CurrentMemoryContext);
+	process_check_interrupts();
+	is_busy = applier_step(agent->applier, head);
+	if (!is_busy || destination->position.lsn != before)
+		note_health(agent);
+	*shown = is_busy ? destination->position.lsn : Max(queued, destination->position.lsn);
+	return is_busy;
+}
+
+void
+agent_sleep(Agent *agent, XLogRecPtr shown, long timeout_ms)
+{
+	XLogRecPtr head;
+
+	if (!agent->is_consistent)
+	{
+		registry_request_capture(agent->last_cut, true);
+		timeout_ms = Min(timeout_ms, CAPTURE_POLL_MS);
+	}
+
+	/* Waiting for the subscriber may have swallowed a wake-up. */
+	if (read_queue_extent(&head) <= shown)
+		remote_idle(agent->destination->remote, timeout_ms);
+}
+
+/* Tables that have joined since the first copy are left to the loader, so that the rest flow on. */
 static void
-become_ready(Agent *agent)
+become_consistent(Agent *agent)
 {
 	initialize_finish(agent->destination);
 	make_durable(agent);
-	subscription_store_ready(agent->subscription, true);
-	agent->is_ready = true;
+	agent->is_consistent = true;
+	agent->is_ready = initialize_unplanned_articles(agent->destination) == NIL;
+	subscription_store_loader(agent->subscription->id,
+							  agent->is_ready ? InvalidXLogRecPtr : agent->durable_lsn);
+	subscription_store_ready(agent->subscription, agent->is_ready);
+	registry_wake(WORKER_MANAGER);
 }
 
-/* Returns the milliseconds until the position should be made durable. */
+static long
+milliseconds_left(TimestampTz start, int interval_ms)
+{
+	return TimestampDifferenceMilliseconds(GetCurrentTimestamp(),
+										   TimestampTzPlusMilliseconds(start, interval_ms));
+}
+
 static long
 durability_timeout(const Agent *agent)
 {
 	if (agent->durable_lsn == agent->destination->position.lsn)
-		return IDLE_TIMEOUT_MS;
-	return TimestampDifferenceMilliseconds(
-		GetCurrentTimestamp(),
-		TimestampTzPlusMilliseconds(agent->durable_at, DURABILITY_INTERVAL_MS));
+		return CONFLICT_INTERVAL_MS;
+	return milliseconds_left(agent->durable_at, DURABILITY_INTERVAL_MS);
 }
 
-/* The subscriber shows every commit up to lsn.  Does what is due between its transactions. */
+/* Does what is due between the subscriber's transactions, and tells those who wait. */
 static void
-attend(Agent *agent, XLogRecPtr lsn)
+attend(Agent *agent, XLogRecPtr shown)
 {
 	Destination *destination = agent->destination;
-	bool can_finish = !agent->is_ready && lsn >= agent->last_cut;
+	AgentSignals *signals = &my_worker->agent;
+	uint64 requests = pg_atomic_read_u64(&signals->conflict_requests);
+	bool can_finish = !agent->is_consistent && shown >= agent->last_cut;
 
-	if ((can_finish || destination->has_conflicts || durability_timeout(agent) == 0) &&
+	destination->has_conflicts |=
+		requests != pg_atomic_read_u64(&signals->conflict_fetches) ||
+		milliseconds_left(agent->conflicts_fetched_at, CONFLICT_INTERVAL_MS) == 0;
+	if ((can_finish || destination->has_conflicts || destination->lent_routes != NIL ||
+		 durability_timeout(agent) == 0) &&
 		applier_settle(agent->applier))
 	{
 		if (destination->has_conflicts)
-			conflict_fetch_all(destination);
+		{
+			conflict_fetch_all(destination->remote, agent->subscription->token,
+							   agent->subscription->name);
+			destination->has_conflicts = false;
+			agent->conflicts_fetched_at = GetCurrentTimestamp();
+			pg_atomic_write_u64(&signals->conflict_fetches, requests);
+		}
+		if (position_settle_loans(destination, shown))
+			registry_wake(WORKER_MANAGER);
 		if (can_finish)
-			become_ready(agent);
+			become_consistent(agent);
 		else if (durability_timeout(agent) == 0)
 			make_durable(agent);
 	}
-	pg_atomic_write_u64(&my_worker->agent.applied_lsn, destination->position.lsn);
+	pg_atomic_write_u64(&signals->applied_lsn, destination->position.lsn);
 	if (agent->is_ready && !destination->has_conflicts)
-	{
-		pg_atomic_write_u64(&my_worker->agent.synced_lsn, lsn);
-		ConditionVariableBroadcast(&registry->changed);
-	}
+		pg_atomic_write_u64(&signals->synced_lsn, shown);
+	ConditionVariableBroadcast(&registry->changed);
 }
 
-static bool
-articles_have_changed(const Agent *agent)
-{
-	Subscription *current;
-
-	catalog_end(catalog_begin());
-	if (!subscription_is_stale())
-		return false;
-	current = subscription_load(agent->subscription->id);
-	return current == NULL || current->articles_stamp != agent->subscription->articles_stamp;
-}
-
+/* The status of a subscription that is paused or stopped goes by this. */
 static void
-deliver(Agent *agent)
+store_applied_lsn(int code, Datum destination)
 {
-	Destination *destination = agent->destination;
-	XLogRecPtr first_lsn = destination->position.lsn;
-	bool is_outdated = false;
-
-	MemoryContextSwitchTo(
-		AllocSetContextCreate(CurrentMemoryContext, "step", ALLOCSET_DEFAULT_SIZES));
-	for (;;)
-	{
-		XLogRecPtr head;
-		XLogRecPtr queued = read_queue_extent(&head);
-		bool is_busy;
-
-		process_check_interrupts();
-		is_outdated |= articles_have_changed(agent);
-		if (is_outdated && applier_settle(agent->applier))
-			return;
-		is_busy = applier_step(agent->applier, head);
-		if (!is_busy || destination->position.lsn != first_lsn)
-			note_health(agent);
-		attend(agent, is_busy ? destination->position.lsn : Max(queued, destination->position.lsn));
-		MemoryContextReset(CurrentMemoryContext);
-
-		if (is_busy)
-			continue;
-		if (!agent->is_ready)
-			registry_request_capture(agent->last_cut, true);
-
-		/* Waiting for the subscriber may have swallowed a wake-up. */
-		if (read_queue_extent(&head) == queued)
-			remote_idle(destination->remote,
-						agent->is_ready ? durability_timeout(agent) : CAPTURE_POLL_MS);
-	}
+	AbortOutOfAnyTransaction();
+	subscription_store_applied(my_worker->key.subscription,
+							   ((Destination *) DatumGetPointer(destination))->position.lsn);
 }
 
 static void
 run_agent(void)
 {
 	Agent agent = {0};
+	XLogRecPtr shown;
 
-	if (!catalog_is_installed())
+	if (!agent_load(&agent))
 		return;
-	subscription_watch();
-	agent.subscription = subscription_load(my_worker->key.subscription);
-	if (agent.subscription == NULL || !agent.subscription->is_runnable)
-		return;
-	resume_command = psprintf("SELECT replicate.resume_subscription(%s);",
-							  quote_literal_cstr(agent.subscription->name));
-	pgstat_report_activity(STATE_RUNNING, psprintf("subscription %s", agent.subscription->name));
-	start(&agent);
-	deliver(&agent);
+	agent_start(&agent);
+	before_shmem_exit(store_applied_lsn, PointerGetDatum(agent.destination));
+	while (!agent_is_outdated(&agent))
+	{
+		bool is_busy = agent_step(&agent, &shown);
+
+		attend(&agent, shown);
+		if (!is_busy)
+			agent_sleep(&agent, shown, durability_timeout(&agent));
+	}
 }
 
-static void
-record_error(ErrorData *error)
+void
+agent_record_error(ErrorData *error)
 {
 	bool stops = !error_may_pass(error->sqlerrcode);
 
-	if (resume_command == NULL || !catalog_is_installed())
+	if (quoted_name == NULL || !catalog_is_installed())
 		return;
-	if (stops && error->hint == NULL)
-		error->hint = psprintf("Remove the cause, then run: %s", resume_command);
-	else if (stops && strstr(error->hint, "SELECT replicate.") == NULL)
-		error->hint = psprintf("%s Then, on the publisher: %s", error->hint, resume_command);
+	if (error->sqlerrcode == ERRCODE_HISTORY_LOST || error->sqlerrcode == ERRCODE_DATA_CORRUPTED)
+		error->hint = psprintf("To make the subscriber equal to this publisher again, run: "
+							   "SELECT replicate.reinitialize(%s);",
+							   quoted_name);
+	else if (stops && (error->hint == NULL || strstr(error->hint, " replicate.") == NULL))
+		error->hint =
+			psprintf("%s Then, on the publisher, run: SELECT replicate.resume_subscription(%s);",
+					 error->hint ? error->hint : "Remove the cause.", quoted_name);
 	subscription_store_error(my_worker->key.subscription, error, stops);
 	if (stops)
 	{
@@ -303,5 +357,5 @@ record_error(ErrorData *error)
 void
 agent_main(Datum argument)
 {
-	process_run(argument, run_agent, record_error);
+	process_run(argument, run_agent, agent_record_error);
 }

@@ -1,6 +1,6 @@
 /*
  * await.c
- *	  Lets a session wait for a subscription's agent.
+ *	  Lets a session wait for a subscription's workers.
  */
 #include "postgres.h"
 
@@ -14,63 +14,144 @@
 #include "worker/registry.h"
 
 #define STATE_RECHECK_MS 100
+#define CAPTURE_POLL_MS 1
+
+/* The records are safe on the subscriber, so an agent that is busy is not waited for long. */
+#define CONFLICT_PATIENCE_MS 10000
+
+/* The caller holds the registry's lock. */
+static AgentSignals *
+find_signals(int32 subscription)
+{
+	Worker *agent = registry_find((WorkerKey){MyDatabaseId, WORKER_AGENT, subscription});
+
+	return agent != NULL && agent->pid != 0 ? &agent->agent : NULL;
+}
 
 static bool
 is_synced(int32 subscription, XLogRecPtr lsn)
 {
-	Worker *agent;
+	AgentSignals *signals;
 	bool synced;
 
 	LWLockAcquire(registry->lock, LW_SHARED);
-	agent = registry_find((WorkerKey){MyDatabaseId, WORKER_AGENT, subscription});
-	synced = agent != NULL && pg_atomic_read_u64(&agent->agent.synced_lsn) >= lsn;
+	signals = find_signals(subscription);
+	synced = signals != NULL && pg_atomic_read_u64(&signals->synced_lsn) >= lsn;
 	LWLockRelease(registry->lock);
 	return synced;
 }
 
-/* Raises the cause if the subscription has stopped or time is up; else says if it is initialized.
- */
 static bool
-check_state(int32 subscription, bool timed_out)
+is_queued(XLogRecPtr lsn)
 {
-	Rows *rows = catalog_query("SELECT replicate.check_wait($1::int, $2::bool) AS is_ready",
-							   PARAMETERS(integer_to_text(subscription), timed_out ? "t" : "f"));
+	XLogRecPtr head;
 
-	return rows_boolean(rows, 0, "is_ready");
+	return registry_read_queued(&head) >= lsn;
+}
+
+/* Raises the cause if there is no point in waiting; see check_wait() in SQL. */
+static const char *
+check_state(int32 subscription, bool timed_out, bool accepts_halt)
+{
+	Rows *rows = catalog_query(
+		"SELECT replicate.check_wait($1::int, $2::bool, $3::bool) AS state",
+		PARAMETERS(integer_to_text(subscription), timed_out ? "t" : "f", accepts_halt ? "t" : "f"));
+
+	return rows_text(rows, 0, "state");
+}
+
+/* Returns false if the subscription is paused or stopped, once the queue has all up to lsn. */
+static bool
+await(int32 subscription, XLogRecPtr lsn, TimestampTz deadline, bool accepts_halt)
+{
+	MemoryContext context =
+		AllocSetContextCreate(CurrentMemoryContext, "await", ALLOCSET_DEFAULT_SIZES);
+	MemoryContext caller = MemoryContextSwitchTo(context);
+	TimestampTz recheck_at = 0;
+	bool is_halted = false;
+	bool synced;
+
+	registry_require();
+	for (;;)
+	{
+		TimestampTz now = GetCurrentTimestamp();
+
+		/* The agent may not have heard of the newest articles yet. */
+		synced = is_synced(subscription, lsn) &&
+				 strcmp(check_state(subscription, false, accepts_halt), "ready") == 0;
+		if (synced || (is_halted && is_queued(lsn)))
+			break;
+		if (now >= recheck_at)
+		{
+			registry_request_capture(lsn, true);
+			registry_wake(WORKER_AGENT);
+			if (recheck_at != 0 || now >= deadline || !is_synced(subscription, InvalidXLogRecPtr))
+				is_halted =
+					strcmp(check_state(subscription, now >= deadline, accepts_halt), "halted") == 0;
+			recheck_at = Min(TimestampTzPlusMilliseconds(now, STATE_RECHECK_MS), deadline);
+		}
+		MemoryContextReset(context);
+		ConditionVariableTimedSleep(&registry->changed,
+									is_halted ? CAPTURE_POLL_MS
+											  : TimestampDifferenceMilliseconds(now, recheck_at),
+									PG_WAIT_EXTENSION);
+	}
+	ConditionVariableCancelSleep();
+	MemoryContextSwitchTo(caller);
+	MemoryContextDelete(context);
+	return synced;
 }
 
 /* Returns once the subscriber is initialized and shows every commit up to lsn. */
 void
 await_sync(int32 subscription, XLogRecPtr lsn, TimestampTz deadline)
 {
-	MemoryContext context =
-		AllocSetContextCreate(CurrentMemoryContext, "await", ALLOCSET_DEFAULT_SIZES);
-	MemoryContext caller = MemoryContextSwitchTo(context);
-	TimestampTz recheck_at = 0;
+	await(subscription, lsn, deadline, false);
+}
 
-	registry_require();
-	for (;;)
+/* The same; but if the subscription is paused or stopped, waits only for the queue and says so. */
+bool
+await_delivery(int32 subscription, XLogRecPtr lsn)
+{
+	return await(subscription, lsn, DT_NOEND, true);
+}
+
+/* Has the agent, if there is one, fetch the subscriber's conflict records. */
+void
+await_conflicts(int32 subscription)
+{
+	TimestampTz start = GetCurrentTimestamp();
+	uint64 ticket = 0;
+	bool is_done = false;
+
+	while (!is_done)
 	{
-		TimestampTz now = GetCurrentTimestamp();
-		bool synced = is_synced(subscription, lsn);
+		AgentSignals *signals;
 
-		/* The agent may not have heard of the newest articles yet. */
-		if (synced && check_state(subscription, false))
-			break;
-		if (now >= recheck_at)
-		{
-			registry_request_capture(lsn, true);
-			registry_wake(WORKER_AGENT);
-			if (recheck_at != 0 || now >= deadline)
-				check_state(subscription, now >= deadline);
-			recheck_at = Min(TimestampTzPlusMilliseconds(now, STATE_RECHECK_MS), deadline);
-		}
-		MemoryContextReset(context);
-		ConditionVariableTimedSleep(&registry->changed,
-									TimestampDifferenceMilliseconds(now, recheck_at),
-									PG_WAIT_EXTENSION);
+		LWLockAcquire(registry->lock, LW_SHARED);
+		signals = find_signals(subscription);
+		if (signals != NULL && ticket == 0)
+			ticket = pg_atomic_add_fetch_u64(&signals->conflict_requests, 1);
+		is_done = signals == NULL || pg_atomic_read_u64(&signals->conflict_fetches) >= ticket ||
+				  TimestampDifferenceExceeds(start, GetCurrentTimestamp(), CONFLICT_PATIENCE_MS);
+		LWLockRelease(registry->lock);
+		registry_wake(WORKER_AGENT);
+		if (!is_done)
+			ConditionVariableTimedSleep(&registry->changed, STATE_RECHECK_MS, PG_WAIT_EXTENSION);
 	}
 	ConditionVariableCancelSleep();
-	MemoryContextSwitchTo(caller);
-	MemoryContextDelete(context);
+}
+
+/* Returns whether the queue has every commit up to lsn by the deadline. */
+bool
+await_capture(XLogRecPtr lsn, TimestampTz deadline)
+{
+	registry_require();
+	while (!is_queued(lsn) && GetCurrentTimestamp() < deadline)
+	{
+		registry_request_capture(lsn, false);
+		ConditionVariableTimedSleep(&registry->changed, CAPTURE_POLL_MS, PG_WAIT_EXTENSION);
+	}
+	ConditionVariableCancelSleep();
+	return is_queued(lsn);
 }

@@ -7,22 +7,28 @@
  */
 #include "postgres.h"
 
+#include "apply/conflict.h"
 #include "apply/position.h"
 #include "worker/process.h"
 
 static void
 run_farewell(void)
 {
+	Remote *remote;
 	Rows *rows;
 
 	if (!catalog_is_installed())
 		return;
 	rows = catalog_query("SELECT * FROM replicate.dropped_subscriptions WHERE id = $1::int",
 						 PARAMETERS(integer_to_text(my_worker->key.subscription)));
-	if (rows->count > 0)
-		position_forget(
-			remote_connect(rows_text(rows, 0, "dsn"), rows_boolean(rows, 0, "needs_password")),
-			rows_text(rows, 0, "token"));
+	if (rows->count == 0)
+		return;
+	remote = remote_connect(rows_text(rows, 0, "dsn"), rows_boolean(rows, 0, "needs_password"));
+	if (!position_tables_exist(remote))
+		return;
+	conflict_fetch_all(remote, rows_text(rows, 0, "token"), rows_text(rows, 0, "name"));
+	position_forget(remote, rows_text(rows, 0, "token"));
+	position_forget(remote, rows_text(rows, 0, "loader_token"));
 }
 
 static void

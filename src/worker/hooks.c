@@ -12,19 +12,22 @@
 #include "catalog/objectaccess.h"
 #include "catalog/pg_database.h"
 #include "catalog/pg_extension.h"
-#include "commands/extension.h"
+#include "commands/dbcommands.h"
+#include "commands/defrem.h"
 #include "miscadmin.h"
 #include "replication/origin.h"
 #include "tcop/utility.h"
+#include "utils/acl.h"
 #include "utils/memutils.h"
 
 #include "catalog/query.h"
+#include "compat.h"
 #include "worker/hooks.h"
 
 /* All of these are reset when the transaction ends. */
 static List *restarts = NIL;
 static bool wakes_workers = false;
-static bool stopped_own_workers = false;
+static List *stopped_databases = NIL;
 static Oid database_being_dropped = InvalidOid;
 
 static object_access_hook_type next_access_hook;
@@ -47,6 +50,12 @@ hooks_restart_at_commit(WorkerKind kind, int32 subscription)
 	*key = (WorkerKey){MyDatabaseId, kind, subscription};
 	restarts = lappend(restarts, key);
 	MemoryContextSwitchTo(caller);
+}
+
+bool
+hooks_have_restarts(void)
+{
+	return restarts != NIL;
 }
 
 /* For changes that the workers would also find by themselves, only later. */
@@ -72,7 +81,13 @@ after_commit(void)
 	ListCell *cell;
 
 	foreach(cell, restarts)
-		registry_restart(*(WorkerKey *) lfirst(cell));
+	{
+		WorkerKey key = *(WorkerKey *) lfirst(cell);
+
+		registry_restart(key);
+		if (key.kind == WORKER_AGENT)
+			registry_restart((WorkerKey){key.database, WORKER_LOADER, key.subscription});
+	}
 	if (restarts != NIL)
 		request_manager(MyDatabaseId);
 	else if (wakes_workers)
@@ -86,7 +101,7 @@ after_commit(void)
 static void
 on_transaction_event(XactEvent event, void *argument)
 {
-	if (event == XACT_EVENT_PRE_PREPARE && (restarts != NIL || stopped_own_workers))
+	if (event == XACT_EVENT_PRE_PREPARE && (restarts != NIL || stopped_databases != NIL))
 		ereport(ERROR, errcode(ERRCODE_FEATURE_NOT_SUPPORTED),
 				errmsg("cannot prepare a transaction that has administered replication"),
 				errhint("Commit it in one phase."));
@@ -97,11 +112,11 @@ on_transaction_event(XactEvent event, void *argument)
 		after_commit();
 	else if (OidIsValid(database_being_dropped))
 		request_manager(database_being_dropped);
-	if (stopped_own_workers)
-		request_manager(MyDatabaseId);
+	for (int i = 0; i < list_length(stopped_databases); i++)
+		request_manager(list_nth_oid(stopped_databases, i));
 	restarts = NIL;
 	wakes_workers = false;
-	stopped_own_workers = false;
+	stopped_databases = NIL;
 	database_being_dropped = InvalidOid;
 }
 
@@ -122,6 +137,17 @@ on_object_access(ObjectAccessType access, Oid class_id, Oid object, int sub_id, 
 		hooks_restart_at_commit(WORKER_MANAGER, 0);
 }
 
+static void
+stop_until_end_of_transaction(Oid database)
+{
+	MemoryContext caller = MemoryContextSwitchTo(TopTransactionContext);
+
+	if (registry_has_workers(database, WORKER_NONE))
+		stopped_databases = lappend_oid(stopped_databases, database);
+	MemoryContextSwitchTo(caller);
+	registry_stop_database(database);
+}
+
 static bool
 drops_extension(const Node *statement)
 {
@@ -132,17 +158,48 @@ drops_extension(const Node *statement)
 		   list_member(drop->objects, makeString(EXTENSION_NAME));
 }
 
-/* Workers would hold up or deadlock with the drop.  The next manager removes the slot. */
+/* Returns the database that a statement needs to itself, if the user may use it so. */
+static Oid
+database_needed_alone(const Node *statement)
+{
+	const char *name = NULL;
+	ListCell *cell;
+	Oid database;
+
+	if (IsA(statement, RenameStmt) && ((RenameStmt *) statement)->renameType == OBJECT_DATABASE)
+		name = ((RenameStmt *) statement)->subname;
+	else if (IsA(statement, AlterDatabaseStmt))
+	{
+		foreach(cell, ((AlterDatabaseStmt *) statement)->options)
+			if (strcmp(lfirst_node(DefElem, cell)->defname, "tablespace") == 0)
+				name = ((AlterDatabaseStmt *) statement)->dbname;
+	}
+	else if (IsA(statement, CreatedbStmt))
+	{
+		foreach(cell, ((CreatedbStmt *) statement)->options)
+			if (strcmp(lfirst_node(DefElem, cell)->defname, "template") == 0 &&
+				lfirst_node(DefElem, cell)->arg != NULL)
+				name = defGetString(lfirst(cell));
+	}
+	database = name != NULL ? get_database_oid(name, true) : InvalidOid;
+	return OidIsValid(database) && owns_database(database) ? database : InvalidOid;
+}
+
+/*
+ * Workers would hold up these statements or deadlock with them.  After DROP EXTENSION, the next
+ * manager removes the slot.
+ */
 static void
 on_utility(PlannedStmt *plan, const char *query, bool read_only_tree, ProcessUtilityContext context,
 		   ParamListInfo parameters, QueryEnvironment *environment, DestReceiver *receiver,
 		   QueryCompletion *completion)
 {
-	if (drops_extension(plan->utilityStmt) && superuser())
-	{
-		stopped_own_workers = true;
-		registry_stop_database(MyDatabaseId);
-	}
+	const Node *statement = plan->utilityStmt;
+	Oid database =
+		drops_extension(statement) && superuser() ? MyDatabaseId : database_needed_alone(statement);
+
+	if (OidIsValid(database))
+		stop_until_end_of_transaction(database);
 	(next_utility_hook ? next_utility_hook : standard_ProcessUtility)(
 		plan, query, read_only_tree, context, parameters, environment, receiver, completion);
 }

@@ -9,6 +9,7 @@
 
 extern void hooks_install(void);
 extern void hooks_restart_at_commit(WorkerKind kind, int32 subscription);
+extern bool hooks_have_restarts(void);
 extern void hooks_wake_workers_at_commit(void);
 
 #endif

@@ -29,6 +29,8 @@ static const struct
 	[WORKER_MANAGER] = {"manager_main", "manager"},
 	[WORKER_CAPTURE] = {"queue_writer_main", "queue writer"},
 	[WORKER_AGENT] = {"agent_main", "agent"},
+	[WORKER_LOADER] = {"loader_main", "loader"},
+	[WORKER_VALIDATOR] = {"validator_main", "validator"},
 	[WORKER_FAREWELL] = {"farewell_main", "farewell"},
 };
 

@@ -49,7 +49,7 @@ report_progress(void)
 	plugin_flush(false);
 	last_watermark = Max(last_watermark, plugin_last_sent());
 	if (decoded_lsn >= last_watermark + WATERMARK_DISTANCE ||
-		slot_would_release_wal(last_watermark))
+		(decoded_lsn > last_watermark && slot_would_release_wal(last_watermark)))
 	{
 		message.kind = MESSAGE_WATERMARK;
 		last_watermark = decoded_lsn;

@@ -10,6 +10,7 @@
 #include "miscadmin.h"
 #include "pgstat.h"
 #include "utils/memutils.h"
+#include "utils/timestamp.h"
 
 #include "capture/slot.h"
 #include "catalog/query.h"
@@ -22,6 +23,11 @@
 static List *
 load_wanted_workers(void)
 {
+	static const char *const kinds[] = {[WORKER_CAPTURE] = "capture",
+										[WORKER_AGENT] = "agent",
+										[WORKER_LOADER] = "loader",
+										[WORKER_VALIDATOR] = "validator",
+										[WORKER_FAREWELL] = "farewell"};
 	Rows *rows = catalog_query("SELECT * FROM replicate.wanted_workers", NO_PARAMETERS);
 	List *wanted = NIL;
 
@@ -32,10 +38,9 @@ load_wanted_workers(void)
 
 		key->database = MyDatabaseId;
 		key->subscription = (int32) rows_integer(rows, i, "subscription");
-		if (strcmp(kind, "capture") == 0)
-			key->kind = WORKER_CAPTURE;
-		else
-			key->kind = strcmp(kind, "agent") == 0 ? WORKER_AGENT : WORKER_FAREWELL;
+		key->kind = WORKER_CAPTURE;
+		while (kinds[key->kind] == NULL || strcmp(kinds[key->kind], kind) != 0)
+			key->kind++;
 		wanted = lappend(wanted, key);
 	}
 	return wanted;
@@ -63,10 +68,23 @@ clean_up(void)
 	}
 }
 
+/* Checks that were due by the given time have a validator, which wakes us when it is done. */
+static long
+until_next_check(TimestampTz since, long limit_ms)
+{
+	Rows *rows = catalog_query(
+		"SELECT least(ceil(extract(epoch FROM min(due_at) - now()) * 1000), $2::int) AS ms"
+		" FROM replicate.due_checks WHERE due_at > $1::timestamptz",
+		PARAMETERS(timestamptz_to_str(since), integer_to_text(limit_ms)));
+
+	return (long) Max(rows_integer(rows, 0, "ms"), 0);
+}
+
 /* Returns the milliseconds until the next look, or -1 if there is nothing left to manage. */
 static long
 manage(bool was_woken)
 {
+	TimestampTz since = GetCurrentTimestamp();
 	bool is_installed = catalog_is_installed();
 	List *wanted = is_installed ? load_wanted_workers() : NIL;
 	bool all_fit = registry_reconcile(wanted);
@@ -75,8 +93,8 @@ manage(bool was_woken)
 	{
 		/* A table and its publication that were created side by side have not seen each other. */
 		if (was_woken)
-			catalog_query("SELECT replicate.follow_tables(NULL)", NO_PARAMETERS);
-		return clean_up() && all_fit ? IDLE_INTERVAL_MS : BUSY_INTERVAL_MS;
+			catalog_query("SELECT replicate.review_tables()", NO_PARAMETERS);
+		return until_next_check(since, clean_up() && all_fit ? IDLE_INTERVAL_MS : BUSY_INTERVAL_MS);
 	}
 
 	if (registry_has_workers(MyDatabaseId, WORKER_CAPTURE))
@@ -113,14 +131,8 @@ run_manager(void)
 	}
 }
 
-/* The log has the error, and the launcher starts another manager. */
-static void
-ignore_error(ErrorData *error)
-{
-}
-
 void
 manager_main(Datum argument)
 {
-	process_run(argument, run_manager, ignore_error);
+	process_run(argument, run_manager, NULL);
 }

@@ -79,7 +79,7 @@ process_connect(Oid database)
 	replorigin_session_origin = DoNotReplicateId;
 }
 
-/* Runs work.  If that fails, logs the error and calls on_error outside any transaction. */
+/* Runs work.  If that fails, logs the error and calls on_error, if any, outside any transaction. */
 void
 process_guard(void (*work)(void), void (*on_error)(ErrorData *))
 {
@@ -104,7 +104,8 @@ process_guard(void (*work)(void), void (*on_error)(ErrorData *))
 		AbortOutOfAnyTransaction();
 		MemoryContextSwitchTo(TopMemoryContext);
 		RESUME_INTERRUPTS();
-		on_error(error);
+		if (on_error != NULL)
+			on_error(error);
 	}
 	PG_END_TRY();
 }

@@ -22,6 +22,8 @@ extern PGDLLEXPORT void manager_main(Datum argument);
 extern PGDLLEXPORT void queue_writer_main(Datum argument);
 extern PGDLLEXPORT void log_reader_main(Datum argument);
 extern PGDLLEXPORT void agent_main(Datum argument);
+extern PGDLLEXPORT void loader_main(Datum argument);
+extern PGDLLEXPORT void validator_main(Datum argument);
 extern PGDLLEXPORT void farewell_main(Datum argument);
 
 extern void launcher_register(void);

@@ -61,9 +61,11 @@ store_message(QueueWriter *writer, const Message *message, Bytes body)
 {
 	switch (message->kind)
 	{
+		case MESSAGE_SLOT_LOST:
+			capture_store_gap(pnstrdup(body.data, body.size));
+			break;
 		case MESSAGE_NEW_SLOT:
-			writer_begin_capture(writer, message->lsn,
-								 body.size > 0 ? pnstrdup(body.data, body.size) : NULL);
+			writer_begin_capture(writer, message->lsn);
 			break;
 		case MESSAGE_TRANSACTIONS:
 			writer_add_transactions(writer, body);
@@ -191,6 +193,7 @@ run_queue_writer(void)
 	/* The last writer's commits may not have been flushed. */
 	XLogFlush(GetXLogInsertEndRecPtr());
 	announce(writer, InvalidXLogRecPtr);
+	pg_atomic_write_u64(&my_worker->capture.caught_up_at, 0);
 	MemoryContextSwitchTo(TopMemoryContext);
 	start_log_reader(writer->watermark);
 	MemoryContextSwitchTo(work_context);

@@ -23,13 +23,16 @@
 #define FIRST_RESTART_DELAY_MS 50
 #define LONGEST_RESTART_DELAY_MS 5000
 
+/* NOLINTBEGIN(bugprone-macro-parentheses): the argument is a declarator */
 #define foreach_worker(worker) \
 	for (Worker *worker = registry->workers; worker < registry->workers + registry->capacity; \
 		 worker++)
+/* NOLINTEND(bugprone-macro-parentheses) */
 
 Registry *registry = NULL;
 Worker *my_worker = NULL;
 
+static Worker *my_session = NULL;
 static shmem_request_hook_type next_request_hook;
 static shmem_startup_hook_type next_startup_hook;
 
@@ -66,6 +69,8 @@ reset_worker(Worker *worker, WorkerKey key)
 	pg_atomic_init_u64(&worker->capture.caught_up_at, 0);
 	pg_atomic_init_u64(&worker->agent.applied_lsn, InvalidXLogRecPtr);
 	pg_atomic_init_u64(&worker->agent.synced_lsn, InvalidXLogRecPtr);
+	pg_atomic_init_u64(&worker->agent.conflict_requests, 0);
+	pg_atomic_init_u64(&worker->agent.conflict_fetches, 0);
 	SpinLockInit(&worker->progress.mutex);
 	pg_atomic_fetch_add_u32(&registry->generation, 1);
 }
@@ -263,7 +268,8 @@ registry_has_workers(Oid database, WorkerKind kind)
 
 	LWLockAcquire(registry->lock, LW_SHARED);
 	foreach_worker(worker) found |=
-		worker->key.database == database && (kind == WORKER_NONE || worker->key.kind == kind);
+		worker->key.database == database &&
+		(kind == WORKER_NONE ? worker->key.kind != WORKER_SESSION : worker->key.kind == kind);
 	LWLockRelease(registry->lock);
 	return found;
 }
@@ -327,6 +333,37 @@ registry_attach(int index, uint32 launch)
 	progress_attach(&worker->progress);
 	before_shmem_exit(detach, (Datum) 0);
 	return true;
+}
+
+/* Gives this process an entry to report progress in.  Not being wanted, it is never started. */
+void
+registry_begin_session(int32 subscription)
+{
+	if (my_session != NULL)
+		elog(ERROR, "a comparison is already running in this session");
+	LWLockAcquire(registry->lock, LW_EXCLUSIVE);
+	my_session = registry_find((WorkerKey){0});
+	if (my_session != NULL)
+	{
+		reset_worker(my_session, (WorkerKey){MyDatabaseId, WORKER_SESSION, subscription});
+		my_session->pid = MyProcPid;
+	}
+	LWLockRelease(registry->lock);
+	if (my_session == NULL)
+		ereport(ERROR, errcode(ERRCODE_CONFIGURATION_LIMIT_EXCEEDED),
+				errmsg("too many comparisons are running"),
+				errhint("Wait for some to end, or raise max_worker_processes."));
+	progress_attach(&my_session->progress);
+}
+
+void
+registry_end_session(int code, Datum argument)
+{
+	progress_attach(my_worker != NULL ? &my_worker->progress : NULL);
+	LWLockAcquire(registry->lock, LW_EXCLUSIVE);
+	reset_worker(my_session, (WorkerKey){0});
+	LWLockRelease(registry->lock);
+	my_session = NULL;
 }
 
 /* The calling worker is doing its job, so the back-off starts over. */

@@ -20,6 +20,9 @@ typedef enum WorkerKind
 	WORKER_MANAGER,
 	WORKER_CAPTURE, /* the queue writer, which starts the log reader */
 	WORKER_AGENT,
+	WORKER_LOADER,
+	WORKER_VALIDATOR,
+	WORKER_SESSION, /* not a worker: a session that reports progress */
 	WORKER_FAREWELL /* removes a dropped subscription's rows from its subscriber */
 } WorkerKind;
 
@@ -44,6 +47,8 @@ typedef struct AgentSignals
 {
 	pg_atomic_uint64 applied_lsn; /* the subscriber's position */
 	pg_atomic_uint64 synced_lsn;  /* it is initialized and shows every commit up to here */
+	pg_atomic_uint64 conflict_requests;
+	pg_atomic_uint64 conflict_fetches; /* the requests that have been met */
 } AgentSignals;
 
 typedef struct Worker
@@ -91,6 +96,8 @@ extern void registry_stop_database(Oid database);
 extern bool registry_has_workers(Oid database, WorkerKind kind);
 
 extern bool registry_attach(int index, uint32 launch);
+extern void registry_begin_session(int32 subscription);
+extern void registry_end_session(int code, Datum argument);
 extern void registry_note_health(void);
 extern void registry_note_exit(Worker *worker);
 extern Worker *registry_find(WorkerKey key);

@@ -1,0 +1,42 @@
+/*
+ * role.c
+ *	  Runs code that a less trusted role controls with that role's rights.
+ *
+ * After an error, the abort of the transaction restores all that is changed here.
+ */
+#include "postgres.h"
+
+#include "miscadmin.h"
+#include "utils/guc.h"
+
+#include "catalog/role.h"
+
+SavedRole
+role_assume(Oid role)
+{
+	SavedRole saved;
+
+	GetUserIdAndSecContext(&saved.user, &saved.security_context);
+	SetUserIdAndSecContext(role, saved.security_context | SECURITY_RESTRICTED_OPERATION);
+	saved.guc_level = NewGUCNestLevel();
+	return saved;
+}
+
+void
+role_restore(SavedRole saved)
+{
+	AtEOXact_GUC(false, saved.guc_level);
+	SetUserIdAndSecContext(saved.user, saved.security_context);
+}
+
+/* Returns the level to pass to AtEOXact_GUC(), which takes the settings back. */
+int
+settings_push(const Setting *settings)
+{
+	int level = NewGUCNestLevel();
+
+	for (; settings->name != NULL; settings++)
+		set_config_option(settings->name, settings->value, PGC_SUSET, PGC_S_SESSION,
+						  GUC_ACTION_SAVE, true, 0, false);
+	return level;
+}

@@ -1,0 +1,21 @@
+/*
+ * role.h
+ *	  Runs code that a less trusted role controls with that role's rights.
+ */
+#ifndef REPLICATE_ROLE_H
+#define REPLICATE_ROLE_H
+
+#include "format/value.h"
+
+typedef struct SavedRole
+{
+	Oid user;
+	int security_context;
+	int guc_level;
+} SavedRole;
+
+extern SavedRole role_assume(Oid role);
+extern void role_restore(SavedRole saved);
+extern int settings_push(const Setting *settings);
+
+#endif

@@ -1,0 +1,92 @@
+-- Finds what users name.
+
+CREATE FUNCTION replicate.is_user_schema(name name) RETURNS boolean
+LANGUAGE sql IMMUTABLE
+RETURN name !~ '^pg_' AND name NOT IN ('information_schema', 'replicate');
+
+-- Takes a name as SQL would.  Failing that, takes it as spelled, since an array literal has
+-- already lost its quotes.
+CREATE FUNCTION replicate.find_relation(name text, search_path name[]) RETURNS regclass
+LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    parts name[];
+    relid regclass;
+BEGIN
+    BEGIN
+        parts := parse_ident(name);
+    EXCEPTION WHEN invalid_parameter_value THEN
+        parts := '{}';
+    END;
+    SELECT c.oid INTO relid
+      FROM (SELECT 1, rank, schema, parts[1] FROM unnest(search_path) WITH ORDINALITY s(schema, rank)
+             WHERE cardinality(parts) = 1
+            UNION ALL
+            SELECT 1, 0, parts[1], parts[2] WHERE cardinality(parts) = 2
+            UNION ALL
+            SELECT 2, rank, schema, name::name FROM unnest(search_path) WITH ORDINALITY s(schema, rank)
+            UNION ALL
+            SELECT 3, dot, left(name, dot - 1)::name, substr(name, dot + 1)::name
+              FROM generate_series(1, length(name)) dot WHERE substr(name, dot, 1) = '.'
+           ) candidate(reading, rank, schema, relation)
+      JOIN pg_namespace n ON n.nspname = schema
+      JOIN pg_class c ON c.relnamespace = n.oid AND c.relname = relation
+     ORDER BY reading, rank LIMIT 1;
+    IF relid IS NULL THEN
+        PERFORM replicate.fail('undefined_table', format('table "%s" does not exist', name),
+                               'Check its spelling, and give its schema if that is not in search_path.');
+    END IF;
+    RETURN relid;
+END
+$$;
+
+CREATE FUNCTION replicate.find_table(name text, search_path name[]) RETURNS regclass
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    relid regclass := replicate.find_relation(name, search_path);
+BEGIN
+    PERFORM replicate.fail('wrong_object_type', format('cannot publish %s', relid), hint)
+       FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace,
+            LATERAL (SELECT CASE
+                WHEN relkind NOT IN ('r', 'p') THEN 'Only tables can be listed.'
+                WHEN relpersistence <> 'p' THEN 'Changes of temporary and unlogged tables are not in WAL.'
+                WHEN NOT replicate.is_user_schema(nspname) THEN 'System tables cannot be published.'
+                WHEN replicate.is_extension_member(c.oid) THEN 'The table belongs to an extension.'
+            END) r(hint)
+      WHERE c.oid = relid AND hint IS NOT NULL;
+    RETURN relid;
+END
+$$;
+
+CREATE FUNCTION replicate.is_extension_member(relid oid) RETURNS boolean
+LANGUAGE sql STABLE
+RETURN EXISTS (SELECT FROM pg_catalog.pg_depend
+                WHERE classid = 'pg_catalog.pg_class'::regclass AND objid = relid AND deptype = 'e');
+
+CREATE FUNCTION replicate.find_schema(name text) RETURNS oid
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    schema pg_namespace;
+BEGIN
+    SELECT * INTO schema FROM pg_namespace
+     WHERE nspname IN (name, lower(name)) OR name IN (quote_ident(nspname), '"' || nspname || '"')
+     ORDER BY nspname = name DESC LIMIT 1;
+    IF schema.oid IS NULL THEN
+        PERFORM replicate.fail('invalid_schema_name', format('schema "%s" does not exist', name),
+                               'Check its spelling.');
+    ELSIF NOT replicate.is_user_schema(schema.nspname) THEN
+        PERFORM replicate.fail('wrong_object_type', format('cannot publish schema %I', schema.nspname),
+                               'System schemas cannot be published.');
+    END IF;
+    RETURN schema.oid;
+END
+$$;
+
+-- The tables that hold the rows of the given ones.
+CREATE FUNCTION replicate.descendants(tables oid[]) RETURNS SETOF oid
+LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
+    WITH RECURSIVE tree(relid) AS (
+        SELECT unnest(tables)
+        UNION
+        SELECT inhrelid FROM tree JOIN pg_inherits ON inhparent = relid)
+    SELECT relid FROM tree
+$$;

@@ -1,0 +1,364 @@
+/*
+ * compare.c
+ *	  Finds the rows in which a table differs between two snapshots that should agree.
+ *
+ * Both sides sum up their buckets at the same time.  Then both list the buckets that differ, in the
+ * same order, and the lists are merged, so memory does not grow with the table or the damage.
+ */
+#include "postgres.h"
+
+#include "mb/pg_wchar.h"
+#include "miscadmin.h"
+#include "optimizer/plancat.h"
+#include "utils/builtins.h"
+#include "utils/guc.h"
+#include "utils/memutils.h"
+#include "utils/rel.h"
+
+#include "catalog/capture.h"
+#include "catalog/role.h"
+#include "sync/compare.h"
+#include "sync/progress.h"
+
+/* The rows of a table without a key are listed whole. */
+#define KEYS_PER_FETCH 10000
+#define ROWS_PER_FETCH 500
+
+enum
+{
+	LISTED_IDENTITY,
+	LISTED_HASH,
+	LISTED_BUCKET,
+	LISTED_CTID,
+	LISTED_KEY
+};
+
+/* The planner cannot know how few buckets there are, and would sort the table. */
+static const Setting query_settings[] = {
+	{"enable_sort", "off"},			 {"jit", "off"}, {"work_mem", "32MB"},
+	{"transaction_read_only", "on"}, {NULL, NULL},
+};
+
+typedef struct Cursor
+{
+	MemoryContext context; /* of the rows */
+	Portal portal;		   /* NULL for the subscriber's */
+	const Rows *rows;
+	int row;
+	bool is_last_fetch;
+	int64 identity;
+	int64 hash;
+} Cursor;
+
+struct Listing
+{
+	const Comparison *comparison;
+	Remote *remote;
+	Cursor cursors[2]; /* by Side */
+};
+
+/* Begins the transaction for a comparison.  The lock must come before the snapshot. */
+void
+compare_begin_reading(Destination *destination, Oid relid)
+{
+	destination_use_planner(destination, PLANNER_ORDINARY);
+	destination_finish_or_raise(destination);
+	remote_run(
+		destination->remote,
+		psprintf("BEGIN ISOLATION LEVEL REPEATABLE READ, READ ONLY; SET LOCAL work_mem = '32MB';"
+				 " SET LOCAL enable_sort = off; SET LOCAL cursor_tuple_fraction = 1;"
+				 " LOCK TABLE %s IN ACCESS SHARE MODE",
+				 destination_route(destination, relid)->target->relation));
+}
+
+/* The caller has locked the table.  condition is SQL on "t". */
+Comparison *
+compare_begin(Relation relation, Views views, const char *condition)
+{
+	Comparison *comparison = palloc0(sizeof(Comparison));
+	Digest *digest = &comparison->digest;
+
+	comparison->relation = relation;
+	comparison->encoder =
+		row_create_encoder(relation, capture_publications_of(RelationGetRelid(relation)));
+	comparison->shape = shape_encode(comparison->encoder->shape);
+	comparison->views = views;
+	digest->target = destination_target(views.destination, comparison->shape);
+	digest->condition = condition;
+	digest->converts_text =
+		strcmp(remote_encoding(views.destination->remote), GetDatabaseEncodingName()) != 0;
+	return comparison;
+}
+
+static Portal
+open_here(const char *sql, Snapshot snapshot)
+{
+	int level = settings_push(query_settings);
+	Portal portal = catalog_open_cursor(sql, snapshot);
+
+	AtEOXact_GUC(false, level);
+	return portal;
+}
+
+static Rows *
+fetch_here(Portal portal, long count)
+{
+	int level = settings_push(query_settings);
+	Rows *rows = catalog_fetch(portal, count);
+
+	AtEOXact_GUC(false, level);
+	return rows;
+}
+
+static Rows *
+query_here(const Comparison *comparison, const char *sql)
+{
+	Portal portal = open_here(sql, comparison->views.snapshot);
+	Rows *rows = fetch_here(portal, FETCH_ALL);
+
+	PortalDrop(portal, false);
+	return rows;
+}
+
+static void
+query_both(const Comparison *comparison, char *(*build)(const Digest *, Side), const Rows **results)
+{
+	Remote *remote = comparison->views.destination->remote;
+
+	remote_send(remote, build(&comparison->digest, SIDE_SUBSCRIBER));
+	results[SIDE_PUBLISHER] = query_here(comparison, build(&comparison->digest, SIDE_PUBLISHER));
+	results[SIDE_SUBSCRIBER] = remote_as_rows(remote_receive_rows(remote));
+}
+
+void
+compare_counts(Comparison *comparison)
+{
+	const Rows *results[2];
+
+	progress_set_phase("counting rows", comparison->encoder->shape->name);
+	query_both(comparison, digest_count_query, results);
+	for (Side side = SIDE_PUBLISHER; side <= SIDE_SUBSCRIBER; side++)
+		comparison->rows[side] = rows_integer(results[side], 0, "count");
+	progress_advance(0, comparison->rows[SIDE_PUBLISHER]);
+}
+
+static void
+choose_buckets(Comparison *comparison)
+{
+	char *bounds_query = digest_bounds_query(&comparison->digest);
+	BlockNumber pages;
+	double rows;
+	double all_visible;
+
+	estimate_rel_size(comparison->relation, NULL, &pages, &rows, &all_visible);
+	digest_choose_buckets(&comparison->digest, Max(rows, (double) pages),
+						  bounds_query ? query_here(comparison, bounds_query) : NULL);
+}
+
+/* Counts the rows, and finds the buckets that differ. */
+void
+compare_digests(Comparison *comparison)
+{
+	MemoryContext context =
+		AllocSetContextCreate(CurrentMemoryContext, "digests", ALLOCSET_DEFAULT_SIZES);
+	MemoryContext caller = MemoryContextSwitchTo(context);
+	const Rows *results[2];
+	const char **digests[2];
+
+	progress_set_phase("comparing checksums", comparison->encoder->shape->name);
+	choose_buckets(comparison);
+	query_both(comparison, digest_sums_query, results);
+	for (Side side = SIDE_PUBLISHER; side <= SIDE_SUBSCRIBER; side++)
+	{
+		const Rows *rows = results[side];
+
+		digests[side] = palloc0(comparison->digest.nbuckets * sizeof(char *));
+		for (int row = 0; row < rows->count; row++)
+		{
+			int64 bucket = rows_integer(rows, row, "bucket");
+
+			if (bucket < 0 || bucket >= comparison->digest.nbuckets)
+				elog(ERROR, "bucket " INT64_FORMAT " is out of range", bucket);
+			comparison->rows[side] += rows_integer(rows, row, "count");
+			digests[side][bucket] =
+				psprintf("%s %s", rows_text(rows, row, "count"), rows_text(rows, row, "sum"));
+		}
+	}
+	MemoryContextSwitchTo(caller);
+	for (int bucket = comparison->digest.nbuckets - 1; bucket >= 0; bucket--)
+	{
+		const char *here = digests[SIDE_PUBLISHER][bucket];
+		const char *there = digests[SIDE_SUBSCRIBER][bucket];
+
+		if (strcmp(here ? here : "", there ? there : "") != 0)
+			comparison->differing_buckets = bms_add_member(comparison->differing_buckets, bucket);
+	}
+	MemoryContextDelete(context);
+	progress_advance(0, comparison->rows[SIDE_PUBLISHER]);
+}
+
+static bool
+is_exhausted(const Cursor *cursor)
+{
+	return cursor->rows == NULL || cursor->row >= cursor->rows->count;
+}
+
+static const char *
+listed_value(const Cursor *cursor, int column)
+{
+	return cursor->rows->values[cursor->row * cursor->rows->ncolumns + column];
+}
+
+static void
+advance(const Listing *listing, Cursor *cursor)
+{
+	cursor->row++;
+	if (is_exhausted(cursor) && !cursor->is_last_fetch)
+	{
+		bool has_key = listing->comparison->encoder->shape->identity == IDENTITY_KEY;
+		int count = has_key ? KEYS_PER_FETCH : ROWS_PER_FETCH;
+		MemoryContext caller = MemoryContextSwitchTo(cursor->context);
+
+		MemoryContextReset(cursor->context);
+		cursor->rows =
+			cursor->portal
+				? fetch_here(cursor->portal, count)
+				: remote_as_rows(pipeline_query(
+					  listing->remote, psprintf("FETCH %d FROM listing", count), (Arguments){0}));
+		cursor->row = 0;
+		cursor->is_last_fetch = cursor->rows->count < count;
+		MemoryContextSwitchTo(caller);
+	}
+	if (is_exhausted(cursor))
+		return;
+	cursor->identity = pg_strtoint64(listed_value(cursor, LISTED_IDENTITY));
+	cursor->hash = pg_strtoint64(listed_value(cursor, LISTED_HASH));
+}
+
+/* The views may be later ones than the comparison's.  Only one listing can be open on each. */
+Listing *
+compare_list(const Comparison *comparison, Views views, const Bitmapset *buckets)
+{
+	Listing *listing = palloc0(sizeof(Listing));
+
+	if (bms_is_empty(buckets))
+		return listing;
+	listing->comparison = comparison;
+	listing->remote = views.destination->remote;
+	destination_use_planner(views.destination, PLANNER_ORDINARY);
+	pipeline_run(listing->remote,
+				 psprintf("DECLARE listing NO SCROLL CURSOR FOR %s",
+						  digest_list_query(&comparison->digest, SIDE_SUBSCRIBER, buckets)),
+				 NO_PARAMETERS, NULL);
+	listing->cursors[SIDE_PUBLISHER].portal =
+		open_here(digest_list_query(&comparison->digest, SIDE_PUBLISHER, buckets), views.snapshot);
+	for (Side side = SIDE_PUBLISHER; side <= SIDE_SUBSCRIBER; side++)
+	{
+		listing->cursors[side].context =
+			AllocSetContextCreate(CurrentMemoryContext, "listing", ALLOCSET_DEFAULT_SIZES);
+		advance(listing, &listing->cursors[side]);
+	}
+	return listing;
+}
+
+void
+compare_end_listing(Listing *listing)
+{
+	if (listing->comparison == NULL)
+		return;
+	pipeline_run(listing->remote, "CLOSE listing", NO_PARAMETERS, NULL);
+	PortalDrop(listing->cursors[SIDE_PUBLISHER].portal, false);
+	for (Side side = SIDE_PUBLISHER; side <= SIDE_SUBSCRIBER; side++)
+		MemoryContextDelete(listing->cursors[side].context);
+}
+
+static Row
+listed_key(const Shape *shape, const Cursor *cursor)
+{
+	StringInfoData out = {.data = palloc(64), .maxlen = 64};
+	int start = bytes_begin_sized(&out);
+	int column = LISTED_KEY;
+
+	for (int i = 0; i < shape->ncolumns; i++)
+	{
+		if (shape->columns[i].is_key)
+			value_encode_text(shape->columns[i].binary_type, listed_value(cursor, column++), &out);
+		else
+			bytes_put32(&out, VALUE_ABSENT);
+	}
+	bytes_end_sized(&out, start);
+	return out.data;
+}
+
+/* Notes a row that has no equal on the other side. */
+static void
+note_unmatched(Suspect *suspect, const Listing *listing, Side side, int limit)
+{
+	const Cursor *cursor = &listing->cursors[side];
+	const Shape *shape = listing->comparison->encoder->shape;
+
+	if (suspect->key_row == NULL)
+		suspect->key_row = listed_key(shape, cursor);
+	if (shape->identity == IDENTITY_KEY)
+		return;
+	suspect->bucket = pg_strtoint32(listed_value(cursor, LISTED_BUCKET));
+	if (side == SIDE_PUBLISHER && list_length(suspect->surplus) < limit)
+		suspect->surplus = lappend(suspect->surplus,
+								   DatumGetPointer(DirectFunctionCall1(
+									   tidin, CStringGetDatum(listed_value(cursor, LISTED_CTID)))));
+}
+
+/* Reads the rows with the next identity.  The result has a key row if they differ. */
+static Suspect
+merge_identity(Listing *listing, int limit)
+{
+	Cursor *here = &listing->cursors[SIDE_PUBLISHER];
+	Cursor *there = &listing->cursors[SIDE_SUBSCRIBER];
+	bool starts_here =
+		is_exhausted(there) || (!is_exhausted(here) && here->identity < there->identity);
+	int64 identity = starts_here ? here->identity : there->identity;
+	Suspect suspect = {0};
+
+	for (;;)
+	{
+		bool takes_here = !is_exhausted(here) && here->identity == identity;
+		bool takes_there = !is_exhausted(there) && there->identity == identity;
+
+		if (!takes_here && !takes_there)
+			return suspect;
+		if (takes_here && takes_there && here->hash != there->hash)
+		{
+			takes_here = here->hash < there->hash;
+			takes_there = !takes_here;
+		}
+		if (takes_here && takes_there)
+			suspect.has_equal_copy = true;
+		else
+			note_unmatched(&suspect, listing, takes_here ? SIDE_PUBLISHER : SIDE_SUBSCRIBER, limit);
+		suspect.copies[SIDE_PUBLISHER] += takes_here;
+		suspect.copies[SIDE_SUBSCRIBER] += takes_there;
+		if (takes_here)
+			advance(listing, here);
+		if (takes_there)
+			advance(listing, there);
+	}
+}
+
+/* Returns up to limit suspects, and NIL at the end. */
+List *
+compare_next_suspects(Listing *listing, int limit)
+{
+	List *suspects = NIL;
+
+	while (list_length(suspects) < limit && !(is_exhausted(&listing->cursors[SIDE_PUBLISHER]) &&
+											  is_exhausted(&listing->cursors[SIDE_SUBSCRIBER])))
+	{
+		Suspect suspect = merge_identity(listing, limit);
+
+		CHECK_FOR_INTERRUPTS();
+		if (suspect.key_row != NULL)
+			suspects =
+				lappend(suspects, memcpy(palloc(sizeof(Suspect)), &suspect, sizeof(Suspect)));
+	}
+	return suspects;
+}

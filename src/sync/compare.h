@@ -1,0 +1,52 @@
+/*
+ * compare.h
+ *	  Finds the rows in which a table differs between two snapshots that should agree.
+ */
+#ifndef REPLICATE_COMPARE_H
+#define REPLICATE_COMPARE_H
+
+#include "storage/itemptr.h"
+#include "utils/portal.h"
+
+#include "apply/destination.h"
+#include "sync/digest.h"
+
+/* One view of each side. */
+typedef struct Views
+{
+	Snapshot snapshot;
+	Destination *destination; /* in an open transaction */
+} Views;
+
+typedef struct Comparison
+{
+	Relation relation;
+	RowEncoder *encoder;
+	Bytes shape;
+	Views views; /* the subscriber's is a repeatable read */
+	Digest digest;
+	int64 rows[2]; /* by Side */
+	Bitmapset *differing_buckets;
+} Comparison;
+
+/* A key under which the sides differ; without a key, a row of which they have different numbers. */
+typedef struct Suspect
+{
+	Row key_row;
+	int bucket;		 /* only without a key */
+	int64 copies[2]; /* by Side */
+	bool has_equal_copy;
+	List *surplus; /* ItemPointers to some of the publisher's copies that the subscriber lacks */
+} Suspect;
+
+typedef struct Listing Listing;
+
+extern Comparison *compare_begin(Relation relation, Views views, const char *condition);
+extern void compare_counts(Comparison *comparison);
+extern void compare_digests(Comparison *comparison);
+extern Listing *compare_list(const Comparison *comparison, Views views, const Bitmapset *buckets);
+extern List *compare_next_suspects(Listing *listing, int limit);
+extern void compare_end_listing(Listing *listing);
+extern void compare_begin_reading(Destination *destination, Oid relid);
+
+#endif

@@ -1,0 +1,157 @@
+/*
+ * condition.c
+ *	  A user's condition on the rows of a table, made safe to run on both sides.
+ *
+ * The text is parsed as one expression, with the caller's rights and settings.  What does not
+ *depend on the row, such as now(), is evaluated once.  Only the deparsed result goes into
+ *statements.
+ */
+#include "postgres.h"
+
+#include "access/htup_details.h"
+#include "access/table.h"
+#include "catalog/pg_proc.h"
+#include "catalog/pg_type.h"
+#include "miscadmin.h"
+#include "nodes/makefuncs.h"
+#include "nodes/nodeFuncs.h"
+#include "nodes/pathnodes.h"
+#include "optimizer/optimizer.h"
+#include "parser/parse_clause.h"
+#include "parser/parse_coerce.h"
+#include "parser/parse_collate.h"
+#include "parser/parse_relation.h"
+#include "parser/parser.h"
+#include "utils/guc.h"
+#include "utils/lsyscache.h"
+#include "utils/ruleutils.h"
+#include "utils/syscache.h"
+
+#include "catalog/role.h"
+#include "sync/condition.h"
+
+pg_noreturn static void
+refuse(const char *why)
+{
+	ereport(ERROR, errcode(ERRCODE_INVALID_PARAMETER_VALUE), errmsg("invalid condition: %s", why),
+			errhint("Write one expression on the table's columns, such as \"id < 1000\"."));
+}
+
+/* Errors of the parser point into the condition, not into the statement that passed it. */
+static void
+describe_place(void *table)
+{
+	errposition(0);
+	errhint("Write one expression on the columns of table \"%s\".", (char *) table);
+	errcontext("condition on table \"%s\"", (char *) table);
+}
+
+/* This parser mode takes all that can follow SELECT. */
+static Node *
+parse_expression(const char *condition)
+{
+	List *statements = raw_parser(condition, RAW_PARSE_PLPGSQL_EXPR);
+	SelectStmt *select = castNode(SelectStmt, linitial_node(RawStmt, statements)->stmt);
+	SelectStmt *bare = makeNode(SelectStmt);
+
+	bare->targetList = select->targetList;
+	if (!equal(select, bare) || list_length(select->targetList) != 1 ||
+		linitial_node(ResTarget, select->targetList)->name != NULL)
+		refuse("it is not a single expression");
+	return linitial_node(ResTarget, select->targetList)->val;
+}
+
+static bool
+is_untrusted_function(Oid function, void *context)
+{
+	HeapTuple tuple = SearchSysCache1(PROCOID, ObjectIdGetDatum(function));
+	Form_pg_proc form;
+	bool is_trusted;
+
+	if (!HeapTupleIsValid(tuple))
+		elog(ERROR, "cache lookup failed for function %u", function);
+	form = (Form_pg_proc) GETSTRUCT(tuple);
+
+	/* Of stable functions, those on dates and times depend only on the time zone. */
+	is_trusted =
+		superuser_arg(form->proowner) &&
+		(form->provolatile == PROVOLATILE_IMMUTABLE ||
+		 (form->pronargs > 0 &&
+		  TypeCategory(form->proargtypes.values[form->pronargs - 1]) == TYPCATEGORY_DATETIME) ||
+		 TypeCategory(form->prorettype) == TYPCATEGORY_DATETIME);
+	ReleaseSysCache(tuple);
+	return !is_trusted;
+}
+
+static bool
+check_node(Node *node, void *context)
+{
+	if (node == NULL)
+		return false;
+	if (IsA(node, SubLink))
+		refuse("it has a subquery");
+	if (IsA(node, Var) && ((Var *) node)->varattno <= 0)
+		refuse("it uses a system column or the whole row");
+	return expression_tree_walker(node, check_node, context);
+}
+
+/* What is left runs with a superuser's rights here, and with the apply role's on the subscriber. */
+static bool
+has_untrusted_code(Node *node, void *context)
+{
+	if (node == NULL)
+		return false;
+	return IsA(node, CoerceToDomain) || IsA(node, CoerceViaIO) ||
+		   check_functions_in_node(node, is_untrusted_function, NULL) ||
+		   expression_tree_walker(node, has_untrusted_code, context);
+}
+
+static Node *
+analyze(const char *condition, Relation relation)
+{
+	ParseState *state = make_parsestate(NULL);
+	PlannerInfo planner = {.type = T_PlannerInfo, .glob = makeNode(PlannerGlobal)};
+	Node *expression;
+
+	addNSItemToQuery(
+		state, addRangeTableEntryForRelation(state, relation, AccessShareLock, NULL, false, false),
+		false, true, true);
+	expression =
+		transformWhereClause(state, parse_expression(condition), EXPR_KIND_WHERE, "condition");
+	assign_expr_collations(state, expression);
+	check_node(expression, NULL);
+	if (contain_volatile_functions(expression))
+		refuse("it calls a volatile function, which may have side effects");
+	return estimate_expression_value(&planner, expression);
+}
+
+/* search_path is the caller's, in the form of the setting. */
+Node *
+condition_parse(const char *condition, Oid relid, const char *search_path)
+{
+	Relation relation = table_open(relid, AccessShareLock);
+	ErrorContextCallback place = {error_context_stack, describe_place, get_rel_name(relid)};
+	SavedRole saved = role_assume(GetOuterUserId());
+	Node *expression;
+
+	settings_push(
+		(Setting[]){{"search_path", search_path}, {"transaction_read_only", "on"}, {NULL}});
+	error_context_stack = &place;
+	expression = analyze(condition, relation);
+	error_context_stack = place.previous;
+	if (!superuser() && has_untrusted_code(expression, NULL))
+		ereport(ERROR, errcode(ERRCODE_INSUFFICIENT_PRIVILEGE),
+				errmsg("permission denied for a function or cast in the condition"),
+				errhint("Use built-in operators and immutable functions, or ask a superuser."));
+	role_restore(saved);
+	table_close(relation, AccessShareLock);
+	return expression;
+}
+
+/* Call this under the pinned settings.  The table is "t". */
+char *
+condition_to_sql(Node *condition, Oid relid)
+{
+	return condition ? deparse_expression(condition, deparse_context_for("t", relid), true, false)
+					 : "true";
+}

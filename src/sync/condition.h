@@ -1,0 +1,13 @@
+/*
+ * condition.h
+ *	  A user's condition on the rows of a table, made safe to run on both sides.
+ */
+#ifndef REPLICATE_CONDITION_H
+#define REPLICATE_CONDITION_H
+
+#include "nodes/nodes.h"
+
+extern Node *condition_parse(const char *condition, Oid relid, const char *search_path);
+extern char *condition_to_sql(Node *condition, Oid relid);
+
+#endif

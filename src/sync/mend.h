@@ -1,0 +1,30 @@
+/*
+ * mend.h
+ *	  Makes the subscriber's table equal to the publisher's, moving only what differs.
+ */
+#ifndef REPLICATE_MEND_H
+#define REPLICATE_MEND_H
+
+#include "sync/mismatch.h"
+
+#define DEFAULT_MEND_BATCH 5000
+
+typedef struct Mend
+{
+	const Comparison *comparison;
+	Destination *writer; /* another session than the comparison's */
+	int batch_size;
+
+	/*
+	 * Begins a transaction of the writer that holds delivery, and returns a registered snapshot of
+	 * what the subscriber should then have.  NULL if nothing is being delivered to the table.
+	 */
+	Snapshot (*hold)(void *argument, Oid relid);
+	void *argument;
+
+	int64 counts[MISMATCH_KINDS];
+} Mend;
+
+extern void mend_table(Mend *mend);
+
+#endif

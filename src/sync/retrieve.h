@@ -1,0 +1,12 @@
+/*
+ * retrieve.h
+ *	  Brings a subscriber's rows back to the publisher.
+ */
+#ifndef REPLICATE_RETRIEVE_H
+#define REPLICATE_RETRIEVE_H
+
+#include "sync/mismatch.h"
+
+extern void retrieve_table(const Comparison *comparison, const bool *wanted, int64 *counts);
+
+#endif

@@ -1,0 +1,31 @@
+/*
+ * agent.h
+ *	  What the agent shares with the loader, which is an agent for some of the tables.
+ */
+#ifndef REPLICATE_AGENT_H
+#define REPLICATE_AGENT_H
+
+#include "apply/applier.h"
+
+typedef struct Agent
+{
+	Subscription *subscription;
+	Destination *destination;
+	Applier *applier;
+	bool is_loader;
+	XLogRecPtr last_cut;
+	bool is_consistent; /* delivery is past the last cut, and the schema is complete */
+	bool is_ready;		/* and no table is left to the loader */
+	XLogRecPtr durable_lsn;
+	TimestampTz durable_at;
+	TimestampTz conflicts_fetched_at;
+} Agent;
+
+extern bool agent_load(Agent *agent);
+extern void agent_start(Agent *agent);
+extern bool agent_step(Agent *agent, XLogRecPtr *shown);
+extern void agent_sleep(Agent *agent, XLogRecPtr shown, long timeout_ms);
+extern bool agent_is_outdated(Agent *agent);
+extern void agent_record_error(ErrorData *error);
+
+#endif

@@ -1,0 +1,295 @@
+/*
+ * audit.c
+ *	  Lets a session compare and mend a subscriber beside its agent.
+ *
+ * For each table, the session takes a cut, waits until the subscriber is past it, and reads the
+ * subscriber's position in the same snapshot as its rows.  It then extends its own snapshot to that
+ * position.  The two show the same transactions, so lag cannot look like drift, and the agent is
+ * never told of any of it.  To write, the session locks the position row, which holds delivery.
+ */
+#include "postgres.h"
+
+#include "access/table.h"
+#include "access/xlog.h"
+#include "tcop/utility.h"
+#include "miscadmin.h"
+#include "optimizer/optimizer.h"
+#include "storage/ipc.h"
+#include "storage/lmgr.h"
+#include "utils/builtins.h"
+#include "utils/guc.h"
+#include "utils/lsyscache.h"
+#include "utils/memutils.h"
+#include "utils/snapmgr.h"
+
+#include "apply/position.h"
+#include "catalog/role.h"
+#include "queue/reader.h"
+#include "sync/condition.h"
+#include "sync/cut.h"
+#include "sync/initialize.h"
+#include "worker/audit.h"
+#include "worker/await.h"
+#include "worker/hooks.h"
+
+static XLogRecPtr
+queue_head(void)
+{
+	QueueRow head;
+
+	return queue_read_head(&head) ? head.last.lsn : InvalidXLogRecPtr;
+}
+
+/* Returns false if the subscription is paused or stopped; the queue then has all up to lsn. */
+static bool
+catch_up(Audit *audit, XLogRecPtr lsn)
+{
+	XLogRecPtr head;
+
+	if (await_delivery(audit->subscription->id, lsn))
+		return true;
+	if (audit->applier == NULL)
+		return false;
+	head = queue_head();
+	while (applier_step(audit->applier, head))
+		CHECK_FOR_INTERRUPTS();
+	return true;
+}
+
+static void
+read_position(const Audit *audit, Destination *destination, bool locks)
+{
+	if (!position_load(destination, locks))
+		ereport(ERROR, errcode(ERRCODE_HISTORY_LOST),
+				errmsg("the subscriber has no record of this subscription"),
+				errhint("Run: SELECT replicate.reinitialize(%s);",
+						quote_literal_cstr(audit->subscription->name)));
+}
+
+static void
+require_in_queue(const Audit *audit, const Position *position)
+{
+	if (queue_check_position(position) != POSITION_IN_QUEUE)
+		ereport(ERROR, errcode(ERRCODE_HISTORY_LOST),
+				errmsg("the subscriber's position is not in the distribution queue"),
+				errhint("Run: SELECT replicate.reinitialize(%s);",
+						quote_literal_cstr(audit->subscription->name)));
+}
+
+/* No snapshot can be moved back to a subscriber that is behind it. */
+static void
+require_nothing_pending(const Audit *audit, const Cut *cut, Oid relid, const Position *position)
+{
+	char *name = quote_literal_cstr(audit->subscription->name);
+
+	require_in_queue(audit, position);
+	if (cut_is_ahead(cut, relid, position->lsn))
+		ereport(
+			ERROR, errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
+			errmsg(
+				"cannot compare table \"%s\" while subscription \"%s\" holds changes for it back",
+				get_rel_name(relid), audit->subscription->name),
+			errhint("Run SELECT replicate.resume_subscription(%s); first or, after a conflict, "
+					"SELECT * FROM replicate.resync(%s);",
+					name, name));
+}
+
+/* Begins a transaction there, and returns a registered snapshot that should show the same rows. */
+static Snapshot
+align(Audit *audit, Destination *destination, Oid relid)
+{
+	bool holds = destination == audit->writer;
+	Snapshot aligned = NULL;
+
+	while (aligned == NULL)
+	{
+		XLogRecPtr head = queue_head();
+		Cut cut;
+		Snapshot snapshot = cut_take(&cut);
+		bool is_delivered = catch_up(audit, cut.lsn);
+
+		if (holds)
+			remote_run(destination->remote, "BEGIN");
+		else
+			compare_begin_reading(destination, relid);
+		read_position(audit, destination, holds);
+		if (!is_delivered || destination->position.lsn < head)
+			require_nothing_pending(audit, &cut, relid, &destination->position);
+		aligned = cut_extend(snapshot, &cut, head, destination->position.lsn);
+		UnregisterSnapshot(snapshot);
+		if (aligned == NULL)
+			remote_run(destination->remote, "ROLLBACK");
+	}
+	return aligned;
+}
+
+/* Serves as Mend.hold. */
+Snapshot
+audit_hold_delivery(void *audit, Oid relid)
+{
+	return align(audit, ((Audit *) audit)->writer, relid);
+}
+
+static void
+audit_table(Audit *audit, Oid relid, Node *condition, AuditVisitor visit, void *argument)
+{
+	Relation relation = table_open(relid, AccessShareLock);
+	Views views = {.destination = audit->reader};
+
+	initialize_target(audit->reader, relation);
+	views.snapshot = align(audit, audit->reader, relid);
+	visit(audit, compare_begin(relation, views, condition_to_sql(condition, relid)), argument);
+	destination_commit(audit->reader);
+	UnregisterSnapshot(views.snapshot);
+	table_close(relation, AccessShareLock);
+	progress_advance(1, 0);
+}
+
+/* Conflicts in the chosen tables are repaired, whatever on_conflict says. */
+static void
+take_over_delivery(Audit *audit)
+{
+	ListCell *cell;
+
+	position_claim(audit->writer);
+	read_position(audit, audit->writer, false);
+	require_in_queue(audit, &audit->writer->position);
+	position_load_routes(audit->writer);
+	foreach(cell, audit->request.relids)
+		destination_route(audit->writer, lfirst_oid(cell))->repairs_conflicts = true;
+	audit->applier = applier_create(audit->writer);
+}
+
+static Destination *
+connect_to_subscriber(const Audit *audit, const char *time_zone)
+{
+	Destination *destination = destination_connect(audit->subscription);
+
+	if (time_zone != NULL)
+		remote_query(destination->remote, "SELECT set_config('TimeZone', $1, false)",
+					 PARAMETERS(time_zone));
+	return destination;
+}
+
+/* Finds all that is wrong with a table before anything is changed. */
+static void
+check_table(const Audit *audit, Oid relid, Node *condition)
+{
+	Relation relation = table_open(relid, AccessShareLock);
+	Target *target;
+
+	if (destination_route(audit->reader, relid) == NULL)
+		ereport(ERROR, errcode(ERRCODE_UNDEFINED_OBJECT),
+				errmsg("table \"%s\" is no longer published", get_rel_name(relid)),
+				errhint("Try again."));
+	target = initialize_target(audit->reader, relation);
+	if (condition != NULL)
+		remote_run(audit->reader->remote,
+				   psprintf("SELECT FROM %s t WHERE %s LIMIT 0", target->relation,
+							condition_to_sql(condition, relid)));
+	table_close(relation, AccessShareLock);
+}
+
+/* Its own changes would look like drift, and the workers cannot see what it has configured. */
+static void
+require_clean_transaction(const List *relids)
+{
+	bool has_written = hooks_have_restarts();
+	ListCell *cell;
+
+	foreach(cell, relids)
+	{
+		LOCKTAG tag;
+
+		SET_LOCKTAG_RELATION(tag, MyDatabaseId, lfirst_oid(cell));
+		has_written |= LockHeldByMe(&tag, RowExclusiveLock, true);
+	}
+	if (has_written)
+		ereport(
+			ERROR, errcode(ERRCODE_ACTIVE_SQL_TRANSACTION),
+			errmsg(
+				"cannot compare tables in a transaction that has written them or changed replication"),
+			errhint("Commit first."));
+}
+
+static void
+audit_tables(Audit *audit, AuditVisitor visit, void *argument)
+{
+	const AuditRequest *request = &audit->request;
+	MemoryContext table_context =
+		AllocSetContextCreate(CurrentMemoryContext, "table", ALLOCSET_DEFAULT_SIZES);
+	char *time_zone = NULL;
+	List *conditions = NIL;
+	ListCell *cell;
+	int level;
+
+	foreach(cell, request->relids)
+	{
+		conditions = lappend(conditions, request->condition
+											 ? condition_parse(request->condition, lfirst_oid(cell),
+															   request->search_path)
+											 : NULL);
+
+		/* What a day is, in "at::date", is for the caller to say. */
+		if (contain_mutable_functions(llast(conditions)))
+			time_zone = pstrdup(GetConfigOption("TimeZone", false, false));
+	}
+	level = settings_push(value_settings);
+	settings_push(
+		(Setting[]){{"row_security", "off"}, {time_zone ? "TimeZone" : NULL, time_zone}, {NULL}});
+
+	/* The first copy, or a backlog, is not waited for under any lock. */
+	await_delivery(request->subscription, GetXLogInsertEndRecPtr());
+	audit->subscription = subscription_load(request->subscription);
+	if (audit->subscription == NULL)
+		elog(ERROR, "subscription %d does not exist", request->subscription);
+	audit->reader = connect_to_subscriber(audit, time_zone);
+	audit->writer = request->writes ? connect_to_subscriber(audit, time_zone) : NULL;
+	foreach(cell, request->relids)
+		check_table(audit, lfirst_oid(cell), list_nth(conditions, foreach_current_index(cell)));
+	if (request->delivers)
+	{
+		take_over_delivery(audit);
+		catch_up(audit, GetXLogInsertEndRecPtr());
+	}
+
+	MemoryContextSwitchTo(table_context);
+	foreach(cell, request->relids)
+	{
+		audit_table(audit, lfirst_oid(cell), list_nth(conditions, foreach_current_index(cell)),
+					visit, argument);
+		MemoryContextReset(table_context);
+	}
+	if (audit->writer != NULL)
+	{
+		position_make_durable(audit->writer);
+		if (audit->writer->has_conflicts)
+			await_conflicts(request->subscription);
+	}
+	AtEOXact_GUC(false, level);
+}
+
+/* Calls visit with a comparison of each table, in which nothing has been compared yet. */
+void
+audit_run(AuditRequest request, AuditVisitor visit, void *argument)
+{
+	MemoryContext context =
+		AllocSetContextCreate(CurrentMemoryContext, "audit", ALLOCSET_DEFAULT_SIZES);
+	MemoryContext caller = MemoryContextSwitchTo(context);
+	Audit audit = {request};
+
+	PreventCommandDuringRecovery("a comparison");
+	registry_require();
+	require_clean_transaction(request.relids);
+	registry_begin_session(request.subscription);
+	PG_ENSURE_ERROR_CLEANUP(registry_end_session, (Datum) 0);
+	{
+		progress_begin(request.operation);
+		progress_set_totals(list_length(request.relids), initialize_estimate_rows(request.relids));
+		audit_tables(&audit, visit, argument);
+	}
+	PG_END_ENSURE_ERROR_CLEANUP(registry_end_session, (Datum) 0);
+	registry_end_session(0, (Datum) 0);
+	MemoryContextSwitchTo(caller);
+	MemoryContextDelete(context);
+}
