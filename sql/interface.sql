@@ -5,7 +5,9 @@
 SELECT format('%s(%s) -> %s', proname, pg_get_function_arguments(oid), pg_get_function_result(oid))
   FROM pg_proc
  WHERE pronamespace = 'replicate'::regnamespace
-   AND proname ~ '^((create|alter|drop|pause|resume)_(publication|subscription|capture)|wait_for_sync|check_setup|adopt)$'
+   AND (proname ~ '^(add|create|alter|drop|pause|resume)_(publication|article|subscription|capture)$'
+        OR proname IN ('wait_for_sync', 'check_setup', 'adopt', 'validate', 'diff', 'resync',
+                       'reinitialize'))
  ORDER BY proname;
 
 SELECT format('%s(%s)', relname,
@@ -13,7 +15,7 @@ SELECT format('%s(%s)', relname,
   FROM pg_class c JOIN pg_attribute ON attrelid = c.oid AND attnum > 0
  WHERE relnamespace = 'replicate'::regnamespace
    AND relname IN ('articles', 'capture_status', 'conflicts', 'progress', 'publications', 'status',
-                   'subscriptions')
+                   'subscriptions', 'validations')
  GROUP BY relname
  ORDER BY relname;
 

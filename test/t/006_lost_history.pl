@@ -2,6 +2,7 @@
 use strict;
 use warnings FATAL => 'all';
 
+use Replicate::Drift;
 use Replicate::Test;
 use Test::More;
 
@@ -15,6 +16,20 @@ sub retire
 	$pub->call('drop_subscription', 's');
 	$pub->call('drop_publication', 'p');
 	return $pub->wait_for_no_trace;
+}
+
+sub reinitialize_mends
+{
+	my ($pub, $sub, $test_name) = @_;
+	my $versions = row_versions($sub, 'item WHERE id = 3');
+	local $Test::Builder::Level = $Test::Builder::Level + 1;
+
+	like($pub->status('hint'), qr/reinitialize/, "$test_name: the hint is to reinitialize");
+	$pub->call('reinitialize', 's');
+	$pub->sync;
+	$pub->sql("INSERT INTO item VALUES (0, 'afresh')");
+	is_mended($pub, $sub, "$test_name: which mends it");
+	return is(row_versions($sub, 'item WHERE id = 3'), $versions, "$test_name: by difference");
 }
 
 # Each of these happens to the slot while capture is paused, and loses a change.
@@ -48,17 +63,23 @@ for my $fault (
 	isnt($pub->error($pub->sync_call), '', "slot $name: resuming does not hide it");
 	is($sub->sql('SELECT max(id) FROM item'), 3, "slot $name: nothing passes the gap");
 
-	$pub->call('drop_subscription', 's');
-	$sub->sql('DROP TABLE item');
-	$pub->subscribe($sub);
-	$pub->sync;
-	$pub->sql("INSERT INTO item VALUES (6, 'afresh')");
-	converges($pub, $sub, "slot $name: a new subscription works");
+	reinitialize_mends($pub, $sub, "slot $name");
 	retire($pub);
 }
 
+# A new slot cannot be made until the transactions that are running have ended.
+my ($pub, $sub) = replicated_pair($publisher, $subscriber, 'slotless');
+my $open = $pub->session('BEGIN; SELECT txid_current()');
+$pub->backlog($pub->slot_query('pg_drop_replication_slot(slot_name)')
+	  . "; INSERT INTO item VALUES (4, 'lost')");
+$pub->blocked_pid;
+is($pub->status('state, lag'), 'retrying|', 'a lost slot shows before it is replaced');
+$open->quit;
+stops_with($pub, qr/slot/, 'and afterwards');
+retire($pub);
+
 # A restored subscriber.
-my ($pub, $sub) = replicated_pair($publisher, $subscriber, 'restored');
+($pub, $sub) = replicated_pair($publisher, $subscriber, 'restored');
 $subscriber->backup('early');
 $pub->sql('INSERT INTO item SELECT g, md5(g::text) FROM generate_series(4, 200000) g');
 $pub->sync;
@@ -72,6 +93,7 @@ restore($subscriber, 'early');
 $pub->sql('DELETE FROM item WHERE id = 2');
 stops_with($pub, qr/queue/, 'a subscriber older than the queue');
 is($sub->sql('SELECT count(*) FROM item'), 3, 'nothing passes the gap in the queue');
+reinitialize_mends($pub, $sub, 'a gap in the queue');
 retire($pub);
 
 # A restored publisher writes other transactions at the LSNs that the subscriber has seen.
@@ -87,6 +109,7 @@ $pub->sql(join '', map { "INSERT INTO item VALUES ($_, repeat('x', 1000));" } 10
 $subscriber->start;
 stops_with($pub, qr/restored|rewound|history/, 'a rewound publisher');
 is($sub->sql('SELECT max(id) FROM item'), 4, 'the two histories are not mixed');
+reinitialize_mends($pub, $sub, 'a rewound publisher');
 retire($pub);
 
 # A copy of the publisher.
