@@ -88,4 +88,17 @@ $pub->sql("SELECT replicate.alter_subscription('s', dsn => '$wrong')");
 $pub->call('resume_subscription', 's');
 converges($pub, $sub, 'delivery goes on with the new one');
 
+# The schema's owner could add functions that the extension's would call as superuser.
+my $squatted = Replicate::Database->create($publisher, 'squatted');
+for my $case (
+	[ 'that another role owns' => 'CREATE SCHEMA replicate AUTHORIZATION operator' ],
+	[
+		'in which another role can create' =>
+		  'CREATE SCHEMA replicate; GRANT CREATE ON SCHEMA replicate TO operator'
+	])
+{
+	fails_with($squatted, "BEGIN; $case->[1]; CREATE EXTENSION replicate",
+		qr/schema/, qr/\S/, "the extension refuses a schema $case->[0]");
+}
+
 done_testing();

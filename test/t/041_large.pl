@@ -15,10 +15,10 @@ my ($pub, $sub) = replicated_pair(
 	ALTER TABLE item ALTER note SET STORAGE EXTERNAL;
 });
 
-sub private_megabytes
+sub megabytes
 {
-	my ($pid) = @_;
-	my ($kilobytes) = slurp_file("/proc/$pid/status") =~ /^RssAnon:\s*(\d+) kB/m;
+	my ($pid, $measure) = @_;
+	my ($kilobytes) = slurp_file("/proc/$pid/status") =~ /^$measure:\s*(\d+) kB/m;
 
 	return $kilobytes / 1024;
 }
@@ -30,13 +30,26 @@ my $client =
 wait_until(
 	'6.2 million rows',
 	sub {
-		$peak{$_} = max($peak{$_}, private_megabytes($_)) for keys %peak;
+		$peak{$_} = max($peak{$_}, megabytes($_, 'RssAnon')) for keys %peak;
 		$client->reap_nb;
 		!$client->pumpable;
 	});
 converges($pub, $sub, 'one transaction of 6.2 million rows');
 note 'peak private memory in MB: ', join ' ', map { int } @peak{ $pub->worker_pids };
 cmp_ok(max(values %peak), '<', 256, "no worker's private memory passes 256 MB");
+
+# The updates are small, and fold into one batch; the value that they leave alone is not.
+my $agent = $pub->worker_pid('agent');
+$pub->sql(
+	q{
+	TRUNCATE item;
+	BEGIN;
+	INSERT INTO item VALUES (1, repeat('x', 500000));
+	DO $$ BEGIN FOR i IN 1..1000 LOOP UPDATE item SET id = id; END LOOP; END $$;
+	COMMIT;
+});
+converges($pub, $sub, 'a thousand updates of a wide row');
+cmp_ok(megabytes($agent, 'VmHWM'), '<', 256, 'do not take a copy of it each');
 
 # The repeated part is longer than any compressor's window.
 $pub->sql(
