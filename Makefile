@@ -11,10 +11,10 @@ DATA_built = replicate--$(version).sql
 
 # The extension script, in the order in which it is joined.
 SCRIPT_PARTS = $(addprefix $(top)src/sql/, \
-	tables.sql queue.sql internal.sql \
+	tables.sql queue.sql internal.sql history.sql \
 	$(sort $(patsubst $(top)src/sql/%,%,$(wildcard $(top)src/sql/script/*.sql))) \
-	setup.sql names.sql articles.sql publications.sql views.sql subscriptions.sql capture.sql \
-	validation.sql resync.sql privileges.sql)
+	setup.sql names.sql articles.sql publications.sql views.sql status.sql subscriptions.sql capture.sql \
+	validation.sql resync.sql browse.sql skip.sql privileges.sql)
 
 PG_CPPFLAGS = -I$(top)src -I$(libpq_srcdir)
 SHLIB_LINK_INTERNAL = $(libpq)

@@ -24,6 +24,7 @@
 #if PG_VERSION_NUM >= 170000
 #define decoded_tuple(tuple) (tuple)
 #else
+#define WaitEventExtensionNew(name) ((void) (name), PG_WAIT_EXTENSION)
 #define LockHeldByMe(tag, mode, or_stronger) (LockOrStrongerHeldByMe(tag, mode))
 #define decoded_tuple(buffer) ((buffer) ? &(buffer)->tuple : NULL)
 #define ReplicationSlotCreate(name, db_specific, persistency, two_phase, failover, synced) \

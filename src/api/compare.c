@@ -1,6 +1,6 @@
 /*
  * compare.c
- *	  What validate(), diff() and resync() do for one subscription.
+ *	  What validate(), diff(), resync() and apply_skipped() do for one subscription.
  *
  * The first four arguments of each are the subscription, the tables, the condition and the caller's
  * search path.
@@ -10,15 +10,18 @@
 #include "catalog/pg_type.h"
 #include "funcapi.h"
 #include "utils/array.h"
+#include "utils/pg_lsn.h"
 #include "utils/rel.h"
 
 #include "api/api.h"
 #include "sync/retrieve.h"
+#include "sync/skipped.h"
 #include "worker/audit.h"
 
 PG_FUNCTION_INFO_V1(replicate_compare_tables);
 PG_FUNCTION_INFO_V1(replicate_list_differences);
 PG_FUNCTION_INFO_V1(replicate_mend_tables);
+PG_FUNCTION_INFO_V1(replicate_mend_skipped);
 PG_FUNCTION_INFO_V1(replicate_retrieve_tables);
 
 static AuditRequest
@@ -123,6 +126,37 @@ replicate_mend_tables(PG_FUNCTION_ARGS)
 	request.writes = true;
 	request.delivers = PG_GETARG_BOOL(5);
 	audit_run(request, mend_one_table, fcinfo);
+	return (Datum) 0;
+}
+
+static void
+mend_skipped_table(Audit *audit, Comparison *comparison, void *argument)
+{
+	FunctionCallInfo fcinfo = argument;
+	Mend mend = {comparison, audit->writer, PG_GETARG_INT32(4), audit_hold_delivery, audit};
+	XLogRecPtr lsn = PG_GETARG_LSN(5);
+
+	if (audit->reader->position.lsn < lsn)
+		ereport(
+			ERROR, errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
+			errmsg("delivery has not got past transaction %X/%X yet", LSN_FORMAT_ARGS(lsn)),
+			errhint(
+				"The subscription may be paused or delayed; replicate.status says what it waits for."));
+	if (!skipped_mend_keys(&mend, lsn))
+	{
+		compare_digests(comparison);
+		mend_table(&mend);
+	}
+	put_counts(fcinfo, comparison, mend.counts);
+}
+
+Datum
+replicate_mend_skipped(PG_FUNCTION_ARGS)
+{
+	AuditRequest request = begin_call(fcinfo, "resync");
+
+	request.writes = true;
+	audit_run(request, mend_skipped_table, fcinfo);
 	return (Datum) 0;
 }
 

@@ -49,6 +49,7 @@ replicate_worker_report(PG_FUNCTION_ARGS)
 	if (worker != NULL)
 	{
 		Worker *loader = registry_find((WorkerKey){MyDatabaseId, WORKER_LOADER, subscription});
+		MeterReading reading = meter_read(&worker->meter);
 		CaptureSignals *capture = &worker->capture;
 		XLogRecPtr queued = pg_atomic_read_u64(&capture->queued_lsn);
 
@@ -60,6 +61,10 @@ replicate_worker_report(PG_FUNCTION_ARGS)
 			&report, subscription != 0 ? pg_atomic_read_u64(&worker->agent.applied_lsn) : queued);
 		report_add_unless_zero(&report, pg_atomic_read_u64(&capture->caught_up_at));
 		report_add(&report, BoolGetDatum(pg_atomic_read_u64(&capture->wanted_lsn) > queued), true);
+		report_add_unless_zero(&report, reading.delivering_until);
+		report_add(&report, Int64GetDatum(reading.commands_done), reading.is_large);
+		report_add(&report, Float8GetDatum(meter_rate(&reading)), true);
+		report_add_text(&report, reading.waiting_for);
 	}
 	LWLockRelease(registry->lock);
 	if (worker == NULL)

@@ -1,10 +1,11 @@
 /*
  * subscriber.c
- *	  SQL's access to subscribers.  Nothing here changes one.
+ *	  SQL's access to subscribers.  Nothing here changes their rows.
  */
 #include "postgres.h"
 
 #include "utils/memutils.h"
+#include "utils/pg_lsn.h"
 
 #include "api/api.h"
 #include "apply/position.h"
@@ -13,6 +14,7 @@
 
 PG_FUNCTION_INFO_V1(replicate_redact);
 PG_FUNCTION_INFO_V1(replicate_ask_subscriber);
+PG_FUNCTION_INFO_V1(replicate_ask_position);
 PG_FUNCTION_INFO_V1(replicate_check_subscription);
 
 Datum
@@ -67,4 +69,23 @@ replicate_check_subscription(PG_FUNCTION_ARGS)
 	result = cstring_to_text(address);
 	MemoryContextDelete(context);
 	PG_RETURN_TEXT_P(result);
+}
+
+/* Returns the subscriber's position, after ending what a halted agent has left running there. */
+Datum
+replicate_ask_position(PG_FUNCTION_ARGS)
+{
+	MemoryContext context =
+		AllocSetContextCreate(CurrentMemoryContext, "position", ALLOCSET_DEFAULT_SIZES);
+	MemoryContext caller = MemoryContextSwitchTo(context);
+	Destination *destination;
+	XLogRecPtr lsn;
+
+	api_require_internal_call();
+	destination = destination_connect(subscription_load(PG_GETARG_INT32(0)));
+	position_claim(destination);
+	lsn = position_load(destination, false) ? destination->position.lsn : InvalidXLogRecPtr;
+	MemoryContextSwitchTo(caller);
+	MemoryContextDelete(context);
+	PG_RETURN_LSN(lsn);
 }

@@ -6,6 +6,7 @@
 
 #include "access/xact.h"
 #include "access/xlog.h"
+#include "funcapi.h"
 #include "tcop/utility.h"
 #include "utils/snapmgr.h"
 #include "utils/timestamp.h"
@@ -14,11 +15,15 @@
 #include "queue/reader.h"
 #include "sync/cut.h"
 #include "worker/await.h"
+#include "worker/registry.h"
+#include "worker/trace.h"
 
 #define SLOT_PATIENCE_MS 10000
 
 PG_FUNCTION_INFO_V1(replicate_await_sync);
 PG_FUNCTION_INFO_V1(replicate_take_trusted_cut);
+PG_FUNCTION_INFO_V1(replicate_halt_delivery);
+PG_FUNCTION_INFO_V1(replicate_follow_token);
 
 Datum
 replicate_await_sync(PG_FUNCTION_ARGS)
@@ -59,4 +64,43 @@ replicate_take_trusted_cut(PG_FUNCTION_ARGS)
 	report_add_unless_zero(&report, cut.lsn);
 	report_add_text(&report, cut_snapshot_to_text(&cut));
 	PG_RETURN_DATUM(report_to_datum(&report, fcinfo));
+}
+
+/* Until the transaction ends.  Its commit must be durable before an agent acts on it. */
+Datum
+replicate_halt_delivery(PG_FUNCTION_ARGS)
+{
+	int32 subscription = PG_GETARG_INT32(0);
+
+	api_require_internal_call();
+	registry_require();
+	subscription_lock(subscription, true);
+	registry_restart_and_wait((WorkerKey){MyDatabaseId, WORKER_AGENT, subscription});
+	registry_restart_and_wait((WorkerKey){MyDatabaseId, WORKER_LOADER, subscription});
+	ForceSyncCommit();
+	PG_RETURN_VOID();
+}
+
+/* Returns a row without a subscription for capture, and one for each subscription. */
+Datum
+replicate_follow_token(PG_FUNCTION_ARGS)
+{
+	List *subscriptions = api_oid_list(PG_GETARG_ARRAYTYPE_P(0));
+	Trace trace;
+
+	api_require_internal_call();
+	PreventCommandDuringRecovery("trace()");
+	InitMaterializedSRF(fcinfo, 0);
+	trace = trace_follow_token(subscriptions, PG_GETARG_TIMESTAMPTZ(1));
+	for (int i = -1; i < list_length(subscriptions); i++)
+	{
+		Report report = {0};
+
+		report_add(&report, i >= 0 ? ObjectIdGetDatum(list_nth_oid(subscriptions, i)) : 0, i >= 0);
+		report_add_unless_zero(&report, trace.committed_at);
+		report_add_unless_zero(&report, trace.queued_at);
+		report_add_unless_zero(&report, i >= 0 ? trace.delivered_at[i] : 0);
+		report_put(&report, fcinfo);
+	}
+	return (Datum) 0;
 }

@@ -17,6 +17,7 @@
 #include "utils/memutils.h"
 
 #include "apply/applier.h"
+#include "apply/meter.h"
 #include "apply/position.h"
 #include "apply/repair.h"
 #include "queue/reader.h"
@@ -223,6 +224,7 @@ applier_settle(Applier *applier)
 		else if (!commit_or_roll_back(applier, end_of(batch)))
 			apply_transactions_apart(applier, batch);
 		pipeline_finish_or_raise(applier->destination->remote, NULL);
+		meter_count(batch->nchanges);
 		MemoryContextSwitchTo(caller);
 		MemoryContextDelete(batch->context);
 		applier->in_flight = NULL;
@@ -249,7 +251,10 @@ send_batch(Applier *applier, Batch *batch)
 	Remote *remote = applier->destination->remote;
 
 	if (!batch->is_part || batch->is_first_part)
+	{
+		meter_begin(end_of(batch)->lsn, batch->is_part);
 		begin(applier, end_of(batch));
+	}
 	if (batch->is_part)
 		pipeline_run(remote, "SAVEPOINT part", NO_PARAMETERS, NULL);
 	command_send_all(applier->destination, batch->commands);
@@ -259,7 +264,7 @@ send_batch(Applier *applier, Batch *batch)
 
 /* The shapes belong to the batch, which may be the one that has to be settled first. */
 static void
-resolve_shapes(Applier *applier, const List *shapes)
+resolve_shapes(Applier *applier, const List *shapes, XLogRecPtr lsn)
 {
 	StringInfoData copies;
 	ListCell *cell;
@@ -269,8 +274,10 @@ resolve_shapes(Applier *applier, const List *shapes)
 	foreach(cell, shapes)
 		bytes_put_sized(&copies, ((Bytes *) lfirst(cell))->data, ((Bytes *) lfirst(cell))->size);
 	applier_settle(applier);
+	repair_note_place(lsn, NULL);
 	for (rest = bytes_of(&copies); rest.size > 0;)
 		destination_target(applier->destination, bytes_take_sized(&rest));
+	repair_note_place(InvalidXLogRecPtr, NULL);
 	pfree(copies.data);
 }
 
@@ -279,8 +286,10 @@ pg_noreturn static void
 report_obstacle(Applier *applier, const Batch *batch)
 {
 	char *obstacle = batch->obstacle ? pstrdup(batch->obstacle) : NULL;
+	XLogRecPtr lsn = batch->blocked_lsn;
 
 	applier_settle(applier);
+	repair_note_place(lsn, NULL);
 	if (obstacle == NULL)
 		queue_report_gap();
 	ereport(ERROR, errcode(ERRCODE_HISTORY_LOST), errmsg_internal("%s", obstacle));
@@ -314,7 +323,7 @@ applier_step(Applier *applier, XLogRecPtr head)
 	if (batch->ends_at_gap || batch->obstacle != NULL)
 		report_obstacle(applier, batch);
 	if (batch->new_shapes != NIL)
-		resolve_shapes(applier, batch->new_shapes);
+		resolve_shapes(applier, batch->new_shapes, batch->blocked_lsn);
 	if (is_empty)
 		MemoryContextDelete(batch->context);
 	return true;

@@ -9,6 +9,7 @@
 #include "postgres.h"
 
 #include "utils/memutils.h"
+#include "utils/timestamp.h"
 
 #include "apply/batch.h"
 #include "queue/reader.h"
@@ -20,6 +21,7 @@
 typedef struct RoutedFrame
 {
 	Frame frame;
+	const Subscription *subscription;
 	Route **routes;	  /* NULL where the subscriber does not take the table */
 	Target **targets; /* NULL where it has not been resolved yet */
 } RoutedFrame;
@@ -30,7 +32,7 @@ typedef struct BatchBuilder
 	StringInfoData changes;
 	StringInfoData transactions;
 	int64 size;
-	int32 subscription;
+	TimestampTz now;
 } BatchBuilder;
 
 static void
@@ -38,6 +40,7 @@ route_frame(const Destination *destination, RoutedFrame *routed)
 {
 	const Frame *frame = &routed->frame;
 
+	routed->subscription = destination->subscription;
 	routed->routes = palloc0(frame->nshapes * sizeof(Route *));
 	routed->targets = palloc0(frame->nshapes * sizeof(Target *));
 	for (int i = 0; i < frame->nshapes; i++)
@@ -57,7 +60,10 @@ route_frame(const Destination *destination, RoutedFrame *routed)
 static inline bool
 is_wanted(const RoutedFrame *routed, int shape, const Position *transaction)
 {
-	return routed->routes[shape] != NULL && !cut_contains(&routed->routes[shape]->cut, transaction);
+	const Route *route = routed->routes[shape];
+
+	return route != NULL && !cut_contains(&route->cut, transaction) &&
+		   !subscription_skips(routed->subscription, transaction->lsn, route->relid);
 }
 
 static void
@@ -68,7 +74,8 @@ add_change(BatchBuilder *builder, const RoutedFrame *routed, const FrameChange *
 	Target *target = routed->targets[source->shape];
 	Change change = {target, source->old_row, source->new_row, source->operation, true};
 
-	if (!is_wanted(routed, source->shape, transaction) || source->origin == builder->subscription)
+	if (!is_wanted(routed, source->shape, transaction) ||
+		source->origin == routed->subscription->id)
 		return;
 	if (unlikely(target == NULL))
 	{
@@ -76,6 +83,7 @@ add_change(BatchBuilder *builder, const RoutedFrame *routed, const FrameChange *
 
 		if (batch->new_shapes == NIL || llast(batch->new_shapes) != shape)
 			batch->new_shapes = lappend(batch->new_shapes, shape);
+		batch->blocked_lsn = transaction->lsn;
 		return;
 	}
 	if (change.old_row != NULL)
@@ -92,6 +100,8 @@ add_change(BatchBuilder *builder, const RoutedFrame *routed, const FrameChange *
 			 (change.operation == OPERATION_UPDATE || change.operation == OPERATION_DELETE))
 		batch->obstacle =
 			psprintf("table %s was changed while it had no replica identity", target->shape->name);
+	if (unlikely(batch->obstacle != NULL))
+		batch->blocked_lsn = transaction->lsn;
 	bytes_put(&builder->changes, &change, sizeof(change));
 	batch->nchanges++;
 }
@@ -125,24 +135,11 @@ is_full(const BatchBuilder *builder)
 	return builder->size >= BATCH_SIZE || builder->batch->nchanges >= BATCH_CHANGES;
 }
 
-static bool
-is_undone(BatchReader *reader, uint64 ordinal)
-{
-	const Manifest *manifest = &reader->manifest;
-
-	while (reader->next_undone < manifest->nundone &&
-		   manifest->undone[reader->next_undone].end <= ordinal)
-		reader->next_undone++;
-	return reader->next_undone < manifest->nundone &&
-		   manifest->undone[reader->next_undone].first <= ordinal;
-}
-
 /* Returns false, having added nothing, if something in the piece blocks the batch. */
 static bool
 read_piece(BatchReader *reader, BatchBuilder *builder)
 {
 	int first_change = builder->batch->nchanges;
-	int next_undone = reader->next_undone;
 	uint64 ordinal = reader->ordinal;
 	RoutedFrame routed;
 	FrameChange change;
@@ -151,12 +148,11 @@ read_piece(BatchReader *reader, BatchBuilder *builder)
 	route_frame(reader->destination, &routed);
 	builder->size += routed.frame.records.size;
 	while (frame_next_change(&routed.frame, &routed.frame.records, &change))
-		if (!is_undone(reader, ordinal++))
+		if (!frame_is_undone(&reader->manifest, ordinal++))
 			add_change(builder, &routed, &change, &reader->staged);
 	if (is_blocked(builder->batch))
 	{
 		cut_back(builder, first_change);
-		reader->next_undone = next_undone;
 		return false;
 	}
 	reader->ordinal = ordinal;
@@ -183,6 +179,19 @@ read_part(BatchReader *reader, BatchBuilder *builder)
 		reader->lsn = reader->staged.lsn;
 }
 
+/* Says if apply_delay holds a transaction back, and notes until when. */
+static bool
+is_held(BatchReader *reader, const BatchBuilder *builder, const Position *transaction)
+{
+	int64 delay = reader->destination->subscription->apply_delay;
+
+	if (delay == 0 || transaction->committed_at + delay <= builder->now)
+		return false;
+	reader->held_lsn = transaction->lsn;
+	reader->held_until = transaction->committed_at + delay;
+	return true;
+}
+
 /* Makes a staged transaction the one to read, unless the subscriber takes nothing of it. */
 static bool
 begin_staged(BatchReader *reader, const RoutedFrame *routed, const FrameTransaction *transaction)
@@ -197,7 +206,6 @@ begin_staged(BatchReader *reader, const RoutedFrame *routed, const FrameTransact
 		wanted |= is_wanted(routed, reader->manifest.counts[i].shape, &transaction->position);
 	reader->staged = transaction->position;
 	reader->next_piece = wanted ? 0 : reader->manifest.pieces;
-	reader->next_undone = 0;
 	reader->ordinal = 0;
 	return wanted;
 }
@@ -218,10 +226,17 @@ read_transactions(BatchReader *reader, BatchBuilder *builder, RoutedFrame *route
 		if (transaction.position.lsn <= reader->lsn)
 			continue;
 		if (transaction.staged && begin_staged(reader, routed, &transaction))
+		{
+			if (is_held(reader, builder, &transaction.position))
+				reader->next_piece = reader->manifest.pieces;
 			return false;
+		}
 		while (!transaction.staged && frame_next_change(&routed->frame, &transaction.body, &change))
 			add_change(builder, routed, &change, &transaction.position);
-		if (is_blocked(builder->batch))
+		if (builder->batch->nchanges > first_change &&
+			is_held(reader, builder, &transaction.position))
+			builder->batch->obstacle = NULL;
+		if (is_blocked(builder->batch) || reader->held_until != 0)
 		{
 			cut_back(builder, first_change);
 			return false;
@@ -254,18 +269,20 @@ fill(BatchReader *reader, BatchBuilder *builder, XLogRecPtr head)
 }
 
 /*
- * Returns NULL if all up to head, a position in the queue, has been read.  The batch has its own
- * memory context.  It has no transaction if it is blocked at once.
+ * Returns NULL if all up to head, a position in the queue, has been read or is not due.  The batch
+ * has its own memory context.  It has no transaction if it is blocked at once.
  */
 Batch *
 batch_read(BatchReader *reader, XLogRecPtr head)
 {
 	MemoryContext context;
 	MemoryContext caller;
-	BatchBuilder builder = {.subscription = reader->destination->subscription->id};
+	BatchBuilder builder = {.now = GetCurrentTimestamp()};
 
-	if (reader->lsn >= head && reader->next_piece == reader->manifest.pieces)
+	if ((reader->lsn >= head && reader->next_piece == reader->manifest.pieces) ||
+		builder.now < reader->held_until)
 		return NULL;
+	reader->held_until = 0;
 	context = AllocSetContextCreate(reader->destination->context, "batch", ALLOCSET_DEFAULT_SIZES);
 	caller = MemoryContextSwitchTo(context);
 	builder.batch = palloc0(sizeof(Batch));

@@ -24,9 +24,10 @@ typedef struct Batch
 	bool is_part;
 	bool is_first_part;
 	bool is_last_part;
-	List *new_shapes;	  /* of Bytes; they need targets before more can be read */
-	bool ends_at_gap;	  /* the queue lacks what follows */
-	const char *obstacle; /* or why the next transaction cannot be applied */
+	List *new_shapes;		/* of Bytes; they need targets before more can be read */
+	bool ends_at_gap;		/* the queue lacks what follows */
+	const char *obstacle;	/* or why the next transaction cannot be applied */
+	XLogRecPtr blocked_lsn; /* the transaction with the new shapes or the obstacle */
 	List *commands;
 } Batch;
 
@@ -35,12 +36,15 @@ typedef struct BatchReader
 	Destination *destination;
 	XLogRecPtr lsn; /* of the last transaction that was read to its end */
 
+	/* The next transaction, if apply_delay holds it back */
+	XLogRecPtr held_lsn;
+	TimestampTz held_until; /* else zero */
+
 	/* The staged transaction that is being read, if pieces are left */
 	MemoryContext staged_context;
 	Position staged;
 	Manifest manifest;
 	int next_piece;
-	int next_undone;
 	uint64 ordinal;
 } BatchReader;
 

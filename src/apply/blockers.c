@@ -61,11 +61,12 @@ blockers_find(Destination *destination, const Change *change, const char *index)
 }
 
 /*
- * Returns the duplicates under a deferrable key that the open transaction has not written.  If the
- * publisher has that key too they cannot be its rows; if it does not, there are none to return.
+ * Returns, in the key's order, the duplicates under a deferrable key that the open transaction has
+ * written, or those that it has not.  The latter cannot be the publisher's rows if it has that key
+ * too; if it does not, there are none to return.
  */
 RemoteRows *
-blockers_find_deferred(Destination *destination, const Statement *check)
+blockers_find_deferred(Destination *destination, const Statement *check, bool written)
 {
 	const Target *target = check->target;
 	const DeferrableKey *key = check->form.key;
@@ -77,10 +78,10 @@ blockers_find_deferred(Destination *destination, const Statement *check)
 	return pipeline_query(
 		destination->remote,
 		psprintf(
-			"SELECT t.* FROM %s t WHERE %s AND age(xmin) > 0 AND (tableoid, ctid) IN"
+			"SELECT t.* FROM %s t WHERE %s AND age(xmin) %s 0 AND (tableoid, ctid) IN"
 			" (SELECT tableoid, ctid FROM (SELECT tableoid, ctid, count(*) OVER (PARTITION BY %s)"
-			" FROM %s WHERE %s) s WHERE count > 1) FOR UPDATE",
-			target->relation, same->count > 0 ? "true" : "false", key->columns, target->relation,
-			key->comparable),
+			" FROM %s WHERE %s) s WHERE count > 1) ORDER BY %s FOR UPDATE",
+			target->relation, same->count > 0 ? "true" : "false", written ? "<=" : ">",
+			key->columns, target->relation, key->comparable, key->columns),
 		(Arguments){0});
 }

@@ -8,6 +8,7 @@
 #include "apply/fold.h"
 
 extern RemoteRows *blockers_find(Destination *destination, const Change *change, const char *index);
-extern RemoteRows *blockers_find_deferred(Destination *destination, const Statement *check);
+extern RemoteRows *blockers_find_deferred(Destination *destination, const Statement *check,
+										  bool written);
 
 #endif

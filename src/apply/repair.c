@@ -9,8 +9,7 @@
 #include "postgres.h"
 
 #include "mb/pg_wchar.h"
-#include "utils/builtins.h"
-#include "utils/lsyscache.h"
+#include "utils/memutils.h"
 
 #include "apply/blockers.h"
 #include "apply/conflict.h"
@@ -31,6 +30,23 @@ typedef struct Repair
 	bool must_replace;		/* an UPDATE statement cannot make the change */
 	List *cleared_indexes;	/* names of those whose blocking rows have been dealt with */
 } Repair;
+
+/* What the error that is being raised is about. */
+FaultPlace repair_fault_place;
+
+/* The change may be NULL.  One that is given must be followed by an error. */
+void
+repair_note_place(XLogRecPtr lsn, const Change *change)
+{
+	repair_fault_place = (FaultPlace){lsn};
+	if (change == NULL)
+		return;
+	repair_fault_place.table_name =
+		MemoryContextStrdup(TopMemoryContext, change->target->shape->name);
+	if (change_key_row(change) != NULL)
+		repair_fault_place.key = MemoryContextStrdup(
+			TopMemoryContext, row_as_json(change->target->shape, change_key_row(change), true));
+}
 
 static char *
 describe_change(const Change *change)
@@ -55,6 +71,7 @@ describe_change(const Change *change)
 pg_noreturn static void
 report_failure(const Repair *repair, RemoteFailure *failure)
 {
+	repair_note_place(repair->transaction->lsn, &repair->original);
 	target_raise(repair->target, failure, describe_change(&repair->original));
 }
 
@@ -81,16 +98,16 @@ declare_conflict(const Repair *repair, const char *kind, const char *what, Row k
 	}
 	conflict.resolution = "stopped";
 	conflict_record_here(repair->destination, &conflict);
+	repair_note_place(repair->transaction->lsn, &repair->original);
 	doing = describe_change(&repair->original);
 
 	/* The error would take the record with it. */
 	catalog_end(repair->began_transaction);
-	ereport(ERROR, errcode(ERRCODE_INTEGRITY_CONSTRAINT_VIOLATION),
-			errmsg("conflict (%s): could not %s on the subscriber: %s", kind, doing, what),
-			errhint("The rows are in replicate.conflicts. To let the publisher win and go on, run: "
-					"SELECT * FROM replicate.resync(%s, tables => ARRAY[%s]);",
-					quote_literal_cstr(repair->destination->subscription->name),
-					quote_literal_cstr(shape->name)));
+	ereport(
+		ERROR, errcode(ERRCODE_INTEGRITY_CONSTRAINT_VIOLATION),
+		errmsg("conflict (%s): could not %s on the subscriber: %s", kind, doing, what),
+		errhint(
+			"The rows are in replicate.conflicts. A resync of the table lets the publisher win."));
 }
 
 /* Returns the subscriber's row with that key as JSON, or NULL. */
@@ -197,21 +214,16 @@ repair_miss(Repair *repair, RemoteFailure *failure)
 	return false;
 }
 
-/* Rows that the publisher has too get its version, and the rest go. */
+/* A row that the publisher has too gets its version; any other goes. */
 static void
-displace(const Repair *repair, const RemoteRows *rows, const char *why)
+displace(const Repair *repair, const RemoteRows *rows, int row, const char *why)
 {
-	const Target *target = repair->target;
+	Row key_row = target_read_row(repair->target, rows, row, true);
+	Row current;
 
-	for (int i = 0; i < remote_count(rows); i++)
-	{
-		Row key_row = target_read_row(target, rows, i, true);
-		Row current;
-
-		declare_conflict(repair, "unique_violation", why, key_row, remote_row_to_json(rows, i));
-		current = target->shape->identity == IDENTITY_KEY ? borrow_row(repair, key_row) : NULL;
-		make_change(repair, current ? OPERATION_UPDATE : OPERATION_DELETE, key_row, current);
-	}
+	declare_conflict(repair, "unique_violation", why, key_row, remote_row_to_json(rows, row));
+	current = repair->target->shape->identity == IDENTITY_KEY ? borrow_row(repair, key_row) : NULL;
+	make_change(repair, current ? OPERATION_UPDATE : OPERATION_DELETE, key_row, current);
 }
 
 /* If this does not help, the constraint is one that the publisher lacks. */
@@ -226,7 +238,8 @@ clear_index(Repair *repair, RemoteFailure *failure)
 	if (blockers == NULL || remote_count(blockers) == 0)
 		report_failure(repair, failure);
 	repair->cleared_indexes = lappend(repair->cleared_indexes, name);
-	displace(repair, blockers, failure->message);
+	for (int i = 0; i < remote_count(blockers); i++)
+		displace(repair, blockers, i, failure->message);
 }
 
 static void
@@ -307,9 +320,11 @@ repair_duplicates(Destination *destination, const Position *transaction, RemoteF
 {
 	const Statement *check = ((const Command *) failure->tag)->statement;
 	Repair repair = {destination, check->target, transaction, .began_transaction = catalog_begin()};
-	RemoteRows *rows = failure->sqlerrcode == 0 ? blockers_find_deferred(destination, check) : NULL;
+	RemoteRows *rows =
+		failure->sqlerrcode == 0 ? blockers_find_deferred(destination, check, false) : NULL;
+	RemoteRows *winners;
 
-	repair.original.target = check->target;
+	repair.original = (Change){check->target, .operation = OPERATION_INSERT};
 	if (failure->sqlerrcode == 0)
 	{
 		failure->sqlerrcode = ERRCODE_UNIQUE_VIOLATION;
@@ -318,6 +333,12 @@ repair_duplicates(Destination *destination, const Position *transaction, RemoteF
 	}
 	if (rows == NULL || remote_count(rows) == 0)
 		report_failure(&repair, failure);
-	displace(&repair, rows, failure->message);
+	winners = blockers_find_deferred(destination, check, true);
+	for (int i = 0; i < remote_count(rows); i++)
+	{
+		if (remote_count(winners) == remote_count(rows))
+			repair.original.new_row = target_read_row(check->target, winners, i, false);
+		displace(&repair, rows, i, failure->message);
+	}
 	catalog_end(repair.began_transaction);
 }

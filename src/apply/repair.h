@@ -10,6 +10,9 @@
 /* More than any table's unique indexes can ask for; past it, something undoes our repairs. */
 #define MOST_REPAIRS 100
 
+extern FaultPlace repair_fault_place;
+
+extern void repair_note_place(XLogRecPtr lsn, const Change *change);
 extern void repair_change(Destination *destination, Change change, const Position *transaction,
 						  RemoteFailure *failure);
 extern void repair_duplicates(Destination *destination, const Position *transaction,

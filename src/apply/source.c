@@ -19,19 +19,6 @@
 #include "catalog/query.h"
 #include "catalog/role.h"
 
-static bool
-has_same_columns(const Shape *a, const Shape *b)
-{
-	if (a->identity != b->identity || a->ncolumns != b->ncolumns)
-		return false;
-	for (int i = 0; i < a->ncolumns; i++)
-		if (strcmp(a->columns[i].name, b->columns[i].name) != 0 ||
-			a->columns[i].binary_type != b->columns[i].binary_type ||
-			a->columns[i].is_key != b->columns[i].is_key)
-			return false;
-	return true;
-}
-
 static void
 init_scan_key(ScanKey key, Relation relation, Relation index, int position,
 			  const RowEncoder *encoder, Row key_row)
@@ -103,7 +90,7 @@ source_fetch_row(const Shape *shape, Row key_row)
 		ItemPointerData tid;
 		Snapshot snapshot;
 
-		if (!has_same_columns(shape, encoder->shape))
+		if (!shape_has_same_columns(shape, encoder->shape))
 			ereport(ERROR, errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
 					errmsg("cannot repair a row of table %s, whose columns have been altered since",
 						   shape->name));

@@ -4,7 +4,8 @@
  *
  * Rows that are brought back from a subscriber must reach all subscribers but that one.  The
  * subtransaction that writes them first inserts a row into replicate.origin_marks: any role can
- * emit a logical message, but none can write that table.
+ * emit a logical message, but none can write that table.  A mark of no subscription is a trace
+ *token.
  */
 #include "postgres.h"
 
@@ -27,8 +28,8 @@ typedef struct OriginMark
 
 static List *origin_marks = NIL;
 
-/* Call this for changes of tables that are not published. */
-void
+/* Call this for changes of tables that are not published.  Returns true for a trace token. */
+bool
 change_note_control(const ReorderBufferTXN *txn, Relation relation, ReorderBufferChange *change)
 {
 	MemoryContext caller;
@@ -38,7 +39,7 @@ change_note_control(const ReorderBufferTXN *txn, Relation relation, ReorderBuffe
 	if (change->action != REORDER_BUFFER_CHANGE_INSERT ||
 		strcmp(RelationGetRelationName(relation), "origin_marks") != 0 ||
 		RelationGetRelid(relation) != catalog_relid("origin_marks"))
-		return;
+		return false;
 	caller = MemoryContextSwitchTo(TopMemoryContext);
 	mark = palloc(sizeof(OriginMark));
 	mark->top_xid = txn->xid;
@@ -47,6 +48,7 @@ change_note_control(const ReorderBufferTXN *txn, Relation relation, ReorderBuffe
 													RelationGetDescr(relation), &is_null));
 	origin_marks = lappend(origin_marks, mark);
 	MemoryContextSwitchTo(caller);
+	return mark->subscription == 0;
 }
 
 void

@@ -15,13 +15,13 @@
 #include "storage/procarray.h"
 #include "utils/memutils.h"
 #include "utils/rel.h"
-#include "utils/wait_event.h"
 
 #include "capture/change.h"
 #include "capture/channel.h"
 #include "capture/plugin.h"
 #include "capture/stream.h"
 #include "capture/tables.h"
+#include "wait_event.h"
 
 #define FRAME_TARGET_SIZE (256 * 1024)
 #define LARGEST_UNSTAGED_TRANSACTION (4 * 1024 * 1024)
@@ -109,7 +109,7 @@ await_visible(const ReorderBufferTXN *txn)
 	{
 		plugin_flush(true);
 		(void) WaitLatch(MyLatch, WL_LATCH_SET | WL_TIMEOUT | WL_EXIT_ON_PM_DEATH,
-						 VISIBILITY_RECHECK_MS, PG_WAIT_EXTENSION);
+						 VISIBILITY_RECHECK_MS, wait_event_for(WAIT_FOR_WAL));
 		ResetLatch(MyLatch);
 		CHECK_FOR_INTERRUPTS();
 	}
@@ -168,12 +168,9 @@ capture_change(ReorderBufferTXN *txn, Relation relation, ReorderBufferChange *ch
 	CapturedTable *table = captured_table(relation);
 	Stream *stream = txn->output_plugin_private;
 
-	if (table == NULL)
-	{
-		change_note_control(txn, relation, change);
+	if (table == NULL && !change_note_control(txn, relation, change))
 		return;
-	}
-	if (stream != NULL)
+	if (stream != NULL && table != NULL)
 	{
 		put_change(&piece, table, relation, change);
 		piece.complete = piece.builder.records.len;
@@ -181,13 +178,14 @@ capture_change(ReorderBufferTXN *txn, Relation relation, ReorderBufferChange *ch
 							table->shape);
 		return;
 	}
-	if (open_body == 0)
+	if (open_body == 0 && stream == NULL)
 	{
 		Position position = await_visible(txn);
 
 		open_body = frame_begin_transaction(&transactions.builder, &position, false);
 	}
-	put_change(&transactions, table, relation, change);
+	if (table != NULL)
+		put_change(&transactions, table, relation, change);
 }
 
 /* All the tables of one TRUNCATE stay in one frame, since they must be applied together. */

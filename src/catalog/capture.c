@@ -98,6 +98,7 @@ capture_store_gap(const char *cause)
 	catalog_query("UPDATE replicate.capture_state SET last_gap = $1, last_error = $1, hint ="
 				  " 'A new slot begins when the transactions that are running have ended.'",
 				  PARAMETERS(cause));
+	catalog_query("SELECT replicate.log_event(NULL, 'gap', $1)", PARAMETERS(cause));
 }
 
 /* NULL clears the error. */

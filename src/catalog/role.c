@@ -6,6 +6,7 @@
  */
 #include "postgres.h"
 
+#include "access/xact.h"
 #include "miscadmin.h"
 #include "utils/guc.h"
 
@@ -18,13 +19,26 @@ role_assume(Oid role)
 
 	GetUserIdAndSecContext(&saved.user, &saved.security_context);
 	SetUserIdAndSecContext(role, saved.security_context | SECURITY_RESTRICTED_OPERATION);
+	saved.was_read_only = XactReadOnly;
 	saved.guc_level = NewGUCNestLevel();
+	return saved;
+}
+
+/* The same under the given settings, and no statement may write. */
+SavedRole
+role_assume_reader(Oid role, const Setting *settings)
+{
+	SavedRole saved = role_assume(role);
+
+	settings_push(settings);
+	XactReadOnly = true;
 	return saved;
 }
 
 void
 role_restore(SavedRole saved)
 {
+	XactReadOnly = saved.was_read_only;
 	AtEOXact_GUC(false, saved.guc_level);
 	SetUserIdAndSecContext(saved.user, saved.security_context);
 }

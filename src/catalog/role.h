@@ -12,9 +12,11 @@ typedef struct SavedRole
 	Oid user;
 	int security_context;
 	int guc_level;
+	bool was_read_only;
 } SavedRole;
 
 extern SavedRole role_assume(Oid role);
+extern SavedRole role_assume_reader(Oid role, const Setting *settings);
 extern void role_restore(SavedRole saved);
 extern int settings_push(const Setting *settings);
 

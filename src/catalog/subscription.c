@@ -64,6 +64,52 @@ load_articles(Subscription *subscription)
 	}
 }
 
+static void
+load_skips(Subscription *subscription)
+{
+	Rows *rows =
+		catalog_query("SELECT lsn, unnest(relids) AS relid FROM replicate.skip_log"
+					  " WHERE subscription_id = $1::int AND applied_at IS NULL ORDER BY 1, 2",
+					  PARAMETERS(integer_to_text(subscription->id)));
+
+	subscription->nskips = rows->count;
+	subscription->skips = palloc(rows->count * sizeof(Skip));
+	for (int i = 0; i < rows->count; i++)
+		subscription->skips[i] =
+			(Skip){rows_lsn(rows, i, "lsn"), (Oid) rows_integer(rows, i, "relid")};
+}
+
+static int
+compare_skips(const void *a, const void *b)
+{
+	const Skip *first = a;
+	const Skip *second = b;
+
+	if (first->lsn != second->lsn)
+		return first->lsn > second->lsn ? 1 : -1;
+	return (first->relid > second->relid) - (first->relid < second->relid);
+}
+
+bool
+subscription_skips(const Subscription *subscription, XLogRecPtr lsn, Oid relid)
+{
+	Skip wanted = {lsn, relid};
+
+	return subscription->nskips > 0 && bsearch(&wanted, subscription->skips, subscription->nskips,
+											   sizeof(Skip), compare_skips) != NULL;
+}
+
+/* An exclusive lock, held to the end of the transaction, keeps agents from starting. */
+void
+subscription_lock(int32 id, bool exclusively)
+{
+	bool began = catalog_begin();
+
+	LockDatabaseObject(catalog_relid("subscription_settings"), id, 0,
+					   exclusively ? ExclusiveLock : ShareLock);
+	catalog_end(began);
+}
+
 /* Returns NULL if the subscription is gone. */
 Subscription *
 subscription_load(int32 id)
@@ -92,7 +138,9 @@ subscription_load(int32 id)
 	subscription->trusted_head = rows_lsn(rows, 0, "trusted_head");
 	subscription->trusted_lsn = rows_lsn(rows, 0, "trusted_lsn");
 	subscription->trusted_snapshot = rows_text(rows, 0, "trusted_snapshot");
+	subscription->apply_delay = rows_integer(rows, 0, "apply_delay");
 	load_articles(subscription);
+	load_skips(subscription);
 	return subscription;
 }
 
@@ -122,15 +170,22 @@ error_summary(const ErrorData *error)
 	return error->detail ? psprintf("%s\n%s", error->message, error->detail) : error->message;
 }
 
-/* An error that only repeats writes nothing, so an outage causes no steady WAL. */
+/*
+ * A command, which is what makes delivery go on, stops the subscription.  An error that only
+ * repeats writes nothing, so an outage causes no steady WAL.
+ */
 void
-subscription_store_error(int32 id, const ErrorData *error, bool stop)
+subscription_store_error(int32 id, const ErrorData *error, const char *command,
+						 const FaultPlace *place)
 {
-	catalog_query("UPDATE replicate.subscription_state SET last_error = $2, hint = $3,"
-				  " error_code = $4, stopped = $5::bool, error_at = now() WHERE id = $1::int"
-				  " AND (last_error, stopped) IS DISTINCT FROM ($2, $5::bool)",
-				  PARAMETERS(integer_to_text(id), error_summary(error), error->hint,
-							 unpack_sql_state(error->sqlerrcode), stop ? "true" : "false"));
+	catalog_query(
+		"UPDATE replicate.subscription_state SET last_error = $2, hint = $3, error_code = $4,"
+		" command = $5, stopped = $5 IS NOT NULL, error_lsn = nullif($6::pg_lsn, '0/0'),"
+		" error_table = $7, error_key = $8::json, error_at = now() WHERE id = $1::int"
+		" AND (last_error, command) IS DISTINCT FROM ($2, $5)",
+		PARAMETERS(integer_to_text(id), error_summary(error), error->hint,
+				   unpack_sql_state(error->sqlerrcode), command, lsn_to_text(place->lsn),
+				   place->table_name, place->key));
 }
 
 void

@@ -21,6 +21,12 @@ typedef struct Article
 	bool is_trusted;	/* or taken as they are */
 } Article;
 
+typedef struct Skip
+{
+	XLogRecPtr lsn;
+	Oid relid;
+} Skip;
+
 typedef struct Subscription
 {
 	int32 id;
@@ -35,6 +41,9 @@ typedef struct Subscription
 	bool has_connection_error; /* which connecting is enough to clear */
 	bool has_position;		   /* the subscriber has been known to hold one */
 	int64 epoch;
+	int64 apply_delay; /* in microseconds */
+	int nskips;
+	Skip *skips; /* those that are open, in order */
 	List *articles;
 	int64 articles_stamp; /* differs whenever the articles do */
 	int64 names_stamp;	  /* or their names */
@@ -46,13 +55,24 @@ typedef struct Subscription
 	char *trusted_snapshot;
 } Subscription;
 
+/* The change that an error is about; all zero if there is none. */
+typedef struct FaultPlace
+{
+	XLogRecPtr lsn;
+	char *table_name;
+	char *key; /* JSON */
+} FaultPlace;
+
 extern Subscription *subscription_load(int32 id);
+extern bool subscription_skips(const Subscription *subscription, XLogRecPtr lsn, Oid relid);
+extern void subscription_lock(int32 id, bool exclusively);
 extern void subscription_watch(void);
 extern bool subscription_is_stale(void);
 
 extern void subscription_store_position(int32 id, XLogRecPtr durable_lsn);
 extern void subscription_store_ready(const Subscription *subscription, bool ready);
-extern void subscription_store_error(int32 id, const ErrorData *error, bool stop);
+extern void subscription_store_error(int32 id, const ErrorData *error, const char *command,
+									 const FaultPlace *place);
 extern void subscription_clear_error(int32 id);
 extern void subscription_store_applied(int32 id, XLogRecPtr lsn);
 extern void subscription_store_loader(int32 id, XLogRecPtr lsn);

@@ -191,3 +191,18 @@ frame_next_change(const Frame *frame, Bytes *changes, FrameChange *change)
 		bytes_report_damage();
 	return true;
 }
+
+static int
+compare_with_range(const void *ordinal, const void *range)
+{
+	return (*(const uint64 *) ordinal >= ((const UndoneRange *) range)->end) -
+		   (*(const uint64 *) ordinal < ((const UndoneRange *) range)->first);
+}
+
+/* ordinal counts a staged transaction's changes from zero. */
+bool
+frame_is_undone(const Manifest *manifest, uint64 ordinal)
+{
+	return manifest->nundone > 0 && bsearch(&ordinal, manifest->undone, manifest->nundone,
+											sizeof(UndoneRange), compare_with_range) != NULL;
+}

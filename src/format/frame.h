@@ -99,6 +99,7 @@ extern void frame_begin_change(FrameBuilder *builder, Operation operation, int s
 extern void frame_open(Frame *frame, Bytes encoded);
 extern bool frame_next_transaction(Frame *frame, FrameTransaction *transaction);
 extern void frame_read_manifest(const Frame *frame, Bytes body, Manifest *manifest);
+extern bool frame_is_undone(const Manifest *manifest, uint64 ordinal);
 extern bool frame_next_change(const Frame *frame, Bytes *changes, FrameChange *change);
 
 #endif

@@ -180,3 +180,17 @@ shape_decode_publications(Bytes encoded)
 	bytes_take32(&encoded);
 	return take_publications(&encoded);
 }
+
+/* Can rows of the one be read as rows of the other? */
+bool
+shape_has_same_columns(const Shape *a, const Shape *b)
+{
+	if (a->identity != b->identity || a->ncolumns != b->ncolumns)
+		return false;
+	for (int i = 0; i < a->ncolumns; i++)
+		if (strcmp(a->columns[i].name, b->columns[i].name) != 0 ||
+			a->columns[i].binary_type != b->columns[i].binary_type ||
+			a->columns[i].is_key != b->columns[i].is_key)
+			return false;
+	return true;
+}

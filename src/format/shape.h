@@ -40,6 +40,7 @@ typedef struct Shape
 
 extern Shape *shape_of_relation(Relation relation, List *publications, AttrNumber *attnums);
 extern Oid shape_key_index(Relation relation);
+extern bool shape_has_same_columns(const Shape *a, const Shape *b);
 extern Bytes shape_encode(const Shape *shape);
 extern Shape *shape_decode(Bytes encoded);
 extern List *shape_decode_publications(Bytes encoded);

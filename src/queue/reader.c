@@ -111,21 +111,42 @@ queue_report_gap(void)
 				  : errdetail("The subscriber is older than the history that the queue keeps."));
 }
 
+static bool
+find_piece(int64 stream, int piece, bool with_frame, QueueRow *row)
+{
+	bool began = begin_reading();
+	int tried = 0;
+
+	while (tried < QUEUE_SEGMENTS &&
+		   !store_fetch(recent_segment, stream, BTEqualStrategyNumber, piece, with_frame, row))
+	{
+		recent_segment = (recent_segment + 1) % QUEUE_SEGMENTS;
+		tried++;
+	}
+	end_reading(began);
+	return tried < QUEUE_SEGMENTS;
+}
+
 void
 queue_read_piece(int64 stream, int piece, Frame *frame)
 {
-	bool began = begin_reading();
 	QueueRow row;
-	int tried = 0;
 
-	while (!store_fetch(recent_segment, stream, BTEqualStrategyNumber, piece, true, &row))
-	{
-		if (++tried == QUEUE_SEGMENTS)
-			bytes_report_damage();
-		recent_segment = (recent_segment + 1) % QUEUE_SEGMENTS;
-	}
-	end_reading(began);
+	if (!find_piece(stream, piece, true, &row))
+		queue_report_gap();
 	frame_open(frame, row.frame);
+}
+
+/* The pieces of a delivered transaction can be trimmed before its commit is. */
+bool
+queue_has_pieces(const Manifest *manifest)
+{
+	QueueRow row;
+
+	for (int piece = 0; piece < manifest->pieces; piece++)
+		if (!find_piece(manifest->stream, piece, false, &row))
+			return false;
+	return true;
 }
 
 /* Finds the row that ends at lsn. */

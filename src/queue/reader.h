@@ -31,6 +31,7 @@ extern bool queue_read_row_at(XLogRecPtr lsn, QueueRow *row);
 extern bool queue_read_after(XLogRecPtr lsn, Frame *frame);
 pg_noreturn extern void queue_report_gap(void);
 extern void queue_read_piece(int64 stream, int piece, Frame *frame);
+extern bool queue_has_pieces(const Manifest *manifest);
 extern PositionVerdict queue_check_position(const Position *position);
 extern bool queue_measure_backlog(XLogRecPtr lsn, int32 publication, Backlog *backlog);
 

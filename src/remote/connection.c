@@ -14,10 +14,13 @@
 #include "storage/latch.h"
 #include "utils/builtins.h"
 #include "utils/timestamp.h"
-#include "utils/wait_event.h"
 
 #include "format/value.h"
 #include "remote/connection.h"
+#include "wait_event.h"
+
+#define FIRST_WATCH_MS 500
+#define WATCH_INTERVAL_MS 1000
 
 /* The user's connection string overrides these. */
 static const Setting connection_defaults[] = {
@@ -49,12 +52,12 @@ static const Setting session_settings[] = {
 
 /* Waits for the socket, the latch or the timeout (-1: none), and says if the socket is ready. */
 static bool
-wait_for_socket(const Remote *remote, int socket_events, long timeout_ms)
+wait_for_socket(const Remote *remote, int socket_events, long timeout_ms, WaitReason reason)
 {
 	int events = WL_LATCH_SET | WL_EXIT_ON_PM_DEATH | (timeout_ms >= 0 ? WL_TIMEOUT : 0);
 
 	events = WaitLatchOrSocket(MyLatch, events | socket_events, PQsocket(remote->connection),
-							   timeout_ms, PG_WAIT_EXTENSION);
+							   timeout_ms, wait_event_for(reason));
 	if (events & WL_LATCH_SET)
 	{
 		ResetLatch(MyLatch);
@@ -190,7 +193,7 @@ complete_connection(Remote *remote)
 		if (remaining == 0)
 			report_connect_failure(psprintf("timeout expired for %s, port %s", PQhost(connection),
 											PQport(connection)));
-		if (wait_for_socket(remote, event, remaining))
+		if (wait_for_socket(remote, event, remaining, WAIT_FOR_SUBSCRIBER))
 			status = PQconnectPoll(connection);
 	}
 	remote_check_sent(remote, PQsetnonblocking(connection, true) == 0);
@@ -266,6 +269,12 @@ remote_encoding(const Remote *remote)
 }
 
 int
+remote_pid(const Remote *remote)
+{
+	return PQbackendPID(remote->connection);
+}
+
+int
 remote_version(const Remote *remote)
 {
 	return PQserverVersion(remote->connection);
@@ -286,8 +295,40 @@ remote_check_sent(Remote *remote, int result)
 void
 remote_idle(Remote *remote, long timeout_ms)
 {
-	if (wait_for_socket(remote, WL_SOCKET_READABLE, timeout_ms))
+	if (wait_for_socket(remote, WL_SOCKET_READABLE, timeout_ms, WAIT_FOR_WORK))
 		remote_check_sent(remote, PQconsumeInput(remote->connection));
+}
+
+/* The watcher is called now and then during a long wait for the subscriber, and once after it. */
+void
+remote_watch(Remote *remote, RemoteWatcher watcher, void *argument)
+{
+	remote->watcher = watcher;
+	remote->watcher_argument = argument;
+}
+
+static void
+await_subscriber(Remote *remote, int socket_events)
+{
+	TimestampTz watch_at = TimestampTzPlusMilliseconds(GetCurrentTimestamp(), FIRST_WATCH_MS);
+	long timeout_ms = remote->watcher ? FIRST_WATCH_MS : -1;
+	bool is_watched = false;
+
+	while (!wait_for_socket(remote, socket_events, timeout_ms, WAIT_FOR_SUBSCRIBER))
+	{
+		if (remote->watcher == NULL)
+			continue;
+		if (GetCurrentTimestamp() >= watch_at)
+		{
+			is_watched = true;
+			remote->watcher(remote->watcher_argument, true);
+			watch_at = TimestampTzPlusMilliseconds(GetCurrentTimestamp(), WATCH_INTERVAL_MS);
+		}
+		timeout_ms = TimestampDifferenceMilliseconds(GetCurrentTimestamp(), watch_at);
+	}
+	if (is_watched)
+		remote->watcher(remote->watcher_argument, false);
+	remote_check_sent(remote, PQconsumeInput(remote->connection));
 }
 
 /* Reads while it writes, or both sides could wait for the other to drain its buffer. */
@@ -299,8 +340,7 @@ remote_flush(Remote *remote)
 	while ((unsent = PQflush(remote->connection)) != 0)
 	{
 		remote_check_sent(remote, unsent);
-		if (wait_for_socket(remote, WL_SOCKET_READABLE | WL_SOCKET_WRITEABLE, -1))
-			remote_check_sent(remote, PQconsumeInput(remote->connection));
+		await_subscriber(remote, WL_SOCKET_READABLE | WL_SOCKET_WRITEABLE);
 	}
 }
 
@@ -309,7 +349,7 @@ PGresult *
 remote_next_result(Remote *remote)
 {
 	while (PQisBusy(remote->connection))
-		remote_idle(remote, -1);
+		await_subscriber(remote, WL_SOCKET_READABLE);
 	return PQgetResult(remote->connection);
 }
 

@@ -22,6 +22,8 @@ typedef struct RemoteFailure
 	const void *tag; /* as passed with the statement */
 } RemoteFailure;
 
+typedef void (*RemoteWatcher)(void *argument, bool is_waiting);
+
 /* Only the files of this folder look inside. */
 typedef struct Remote
 {
@@ -31,6 +33,8 @@ typedef struct Remote
 	RemoteFailure *failure;
 	bool needs_sync;
 	int statements_prepared;
+	RemoteWatcher watcher;
+	void *watcher_argument;
 } Remote;
 
 typedef PGresult RemoteRows;
@@ -39,6 +43,8 @@ extern Remote *remote_connect(const char *dsn, bool needs_password);
 extern char *remote_address(const Remote *remote);
 extern char *remote_redact(const char *dsn);
 extern const char *remote_encoding(const Remote *remote);
+extern int remote_pid(const Remote *remote);
+extern void remote_watch(Remote *remote, RemoteWatcher watcher, void *argument);
 extern int remote_version(const Remote *remote);
 extern void remote_idle(Remote *remote, long timeout_ms);
 

@@ -4,6 +4,8 @@ CREATE FUNCTION replicate.set_capture_paused(pause boolean) RETURNS void
 LANGUAGE sql
 BEGIN ATOMIC
     SELECT replicate.restart_capture() FROM replicate.capture_settings WHERE paused <> pause;
+    SELECT replicate.log_event(NULL, CASE WHEN pause THEN 'capture paused' ELSE 'capture resumed' END)
+      FROM replicate.capture_settings WHERE paused <> pause;
     UPDATE replicate.capture_settings SET paused = pause;
 END;
 
@@ -22,6 +24,7 @@ CREATE FUNCTION replicate.adopt() RETURNS void
 LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
     SELECT replicate.begin_administration();
     UPDATE replicate.capture_settings SET identity = replicate.server_identity(), epoch = epoch + 1;
+    SELECT replicate.log_event(NULL, 'adopted', replicate.server_identity());
     SELECT replicate.restart_agent(id) FROM replicate.subscription_settings;
 $$;
 COMMENT ON FUNCTION replicate.adopt IS

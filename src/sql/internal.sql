@@ -39,7 +39,8 @@ LANGUAGE c STRICT AS 'MODULE_PATHNAME', 'replicate_take_trusted_cut';
 
 CREATE FUNCTION replicate.worker_report(
     subscription int, OUT pid int, OUT trouble text, OUT lsn pg_lsn, OUT caught_up_at timestamptz,
-    OUT is_behind boolean)
+    OUT is_behind boolean, OUT delivering_until pg_lsn, OUT commands_done bigint, OUT rate float8,
+    OUT waiting_for text)
 LANGUAGE c STRICT AS 'MODULE_PATHNAME', 'replicate_worker_report';
 
 CREATE FUNCTION replicate.progress_report(
@@ -81,13 +82,21 @@ LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
      WHERE (value = ANY (choices)) IS NOT TRUE
 $$;
 
+CREATE FUNCTION replicate.deadline(timeout interval) RETURNS timestamptz
+LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
+    SELECT replicate.fail('invalid_parameter_value', 'timeout must not be null or negative',
+                          'Pass an interval such as ''30 s''.')
+     WHERE (timeout >= interval '0') IS NOT TRUE;
+    SELECT clock_timestamp() + timeout
+$$;
+
 CREATE FUNCTION replicate.caller_is_superuser() RETURNS boolean
 LANGUAGE sql STABLE
 RETURN (SELECT rolsuper FROM pg_catalog.pg_roles WHERE oid = replicate.caller());
 
 -- Differs whenever the set of articles does.
 CREATE FUNCTION replicate.articles_stamp(publication int) RETURNS bigint
-LANGUAGE sql STABLE
+LANGUAGE sql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp
 RETURN (SELECT coalesce(bit_xor(hashint4extended(0, id)), 0) FROM replicate.publication_tables
          WHERE publication_id = publication);
 
@@ -122,6 +131,7 @@ SELECT w.* FROM replicate.capture_settings,
 CREATE VIEW replicate.agent_settings WITH (security_invoker) AS
 SELECT id, name, token, publication_id, dsn, needs_password, epoch, loader_token,
        trusted_head, trusted_lsn, trusted_snapshot,
+       (extract(epoch FROM apply_delay) * 1000000)::bigint AS apply_delay,
        on_conflict = 'repair' AS repairs_conflicts,
        id IN (SELECT subscription FROM replicate.wanted_workers) AS is_runnable,
        last_error IS NOT NULL AS has_error,
@@ -134,7 +144,8 @@ CREATE FUNCTION replicate.clear_error(subscription int) RETURNS void
 LANGUAGE sql
 BEGIN ATOMIC
     UPDATE replicate.subscription_state
-       SET stopped = false, last_error = NULL, hint = NULL, error_code = NULL, error_at = NULL
+       SET stopped = false, last_error = NULL, hint = NULL, error_code = NULL, error_at = NULL,
+           error_lsn = NULL, error_table = NULL, error_key = NULL, command = NULL
      WHERE id = subscription AND last_error IS NOT NULL;
 END;
 
@@ -155,6 +166,8 @@ LANGUAGE sql
 BEGIN ATOMIC
     DELETE FROM replicate.conflict_log
      WHERE at < now() - current_setting('replicate.conflict_retention')::interval;
+    DELETE FROM replicate.skip_log
+     WHERE applied_at < now() - current_setting('replicate.conflict_retention')::interval;
     DELETE FROM replicate.validation_log
      WHERE at < now() - current_setting('replicate.conflict_retention')::interval;
 END;

@@ -1,4 +1,4 @@
--- Nobody but superusers may call or read anything, whatever the default privileges say.
+-- Nobody but superusers and pg_monitor may call or read anything, whatever the default privileges say.
 
 DO $$
 DECLARE
@@ -33,3 +33,12 @@ END
 $$;
 
 GRANT USAGE ON SCHEMA replicate TO PUBLIC;
+
+-- A view's functions are called with the reader's rights.
+GRANT SELECT ON replicate.status, replicate.capture_status, replicate.progress, replicate.history,
+    replicate.skipped_transactions, replicate.publications, replicate.articles, replicate.subscriptions
+    TO pg_monitor;
+GRANT EXECUTE ON FUNCTION replicate.is_preloaded, replicate.server_identity, replicate.worker_report,
+    replicate.progress_report, replicate.backlog_report, replicate.articles_stamp, replicate.segment_size,
+    replicate.slot_name, replicate.redact, replicate.may_see_error, replicate.visible_error, replicate.join_hint
+    TO pg_monitor;

@@ -102,6 +102,30 @@ BEGIN
 END
 $$;
 
+-- is_complete says that the tables are equal now, and not only by these rows less different.
+CREATE FUNCTION replicate.reduce_drift(subscription int, results replicate.table_counts[], is_complete boolean)
+RETURNS void
+LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
+    SELECT count(replicate.note_drift(subscription, relid,
+                     CASE WHEN is_complete THEN 0 ELSE greatest(d.rows - r.mended, 0) END, true)::text)
+      FROM (SELECT relid, sum(missing + extra + different)::bigint FROM unnest(results) GROUP BY 1) r(relid, mended)
+      JOIN replicate.table_drift d USING (relid)
+     WHERE d.subscription_id = subscription
+$$;
+
+CREATE FUNCTION replicate.note_resync(
+    subscription int, results replicate.table_counts[], skips bigint[], is_complete boolean)
+RETURNS void
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    PERFORM replicate.reduce_drift(subscription, results, is_complete);
+    PERFORM replicate.close_skips(subscription, skips, ARRAY(SELECT relid FROM unnest(results))) WHERE is_complete;
+    PERFORM replicate.log_event(s.name, 'resynced',
+                                format('%s rows in %s tables', sum(missing + extra + different), count(*)))
+       FROM replicate.subscription_settings s, unnest(results) WHERE s.id = subscription GROUP BY s.name;
+END
+$$;
+
 CREATE FUNCTION replicate.require_resync_options(
     subscription text, batch_size int, direction text, dry_run boolean, overwrite boolean, remove boolean)
 RETURNS void
@@ -139,9 +163,10 @@ BEGIN
     PERFORM replicate.find_subscription(subscription) WHERE subscription IS NOT NULL;
     FOR s IN
         SELECT id, name, stopped AND NOT paused AS is_stopped,
+               ARRAY(SELECT k.id FROM replicate.skip_log k WHERE k.subscription_id = st.id) AS skips,
                replicate.tables_to_check(publication_id, tables, exclude, search_path,
                                          array_agg(publication_id) OVER ()) AS chosen
-          FROM replicate.subscription_settings JOIN replicate.subscription_state USING (id)
+          FROM replicate.subscription_settings JOIN replicate.subscription_state st USING (id)
          WHERE name = subscription OR subscription IS NULL ORDER BY name
     LOOP
         IF dry_run THEN
@@ -154,11 +179,10 @@ BEGIN
                                                                  s.is_stopped) r);
             restarted := restarted || ARRAY(SELECT s.id WHERE s.is_stopped);
         END IF;
-        PERFORM replicate.note_drift(s.id, r.relid, CASE
-                    WHEN condition IS NULL AND (NOT backwards OR overwrite AND remove) THEN 0
-                    ELSE greatest(d.rows - r.missing - r.extra - r.different, 0) END, true)
-           FROM unnest(results) r JOIN replicate.table_drift d ON (d.subscription_id, d.relid) = (s.id, r.relid)
-          WHERE NOT dry_run;
+        IF NOT dry_run THEN
+            PERFORM replicate.note_resync(s.id, results, s.skips,
+                                          condition IS NULL AND (NOT backwards OR overwrite AND remove));
+        END IF;
         RETURN QUERY
             SELECT relid::regclass::text, CASE WHEN backwards THEN extra ELSE missing END,
                    CASE WHEN overwrite OR NOT backwards THEN different ELSE 0 END,
@@ -186,6 +210,8 @@ BEGIN
      WHERE id = subscription;
     PERFORM replicate.clear_error(subscription);
     PERFORM replicate.forget_findings(subscription);
+    UPDATE replicate.skip_log SET applied_at = now() WHERE subscription_id = subscription AND applied_at IS NULL;
+    PERFORM replicate.log_event(name, 'reinitialized');
 END
 $$;
 COMMENT ON FUNCTION replicate.reinitialize IS

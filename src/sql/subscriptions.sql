@@ -29,7 +29,8 @@ $$;
 
 CREATE FUNCTION replicate.require_original() RETURNS void
 LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
-    SELECT replicate.fail('object_not_in_prerequisite_state', problem, hint) FROM replicate.server_fault
+    SELECT replicate.fail('object_not_in_prerequisite_state', problem, concat_ws(' Run: ', advice, command))
+      FROM replicate.server_fault
 $$;
 
 -- Both would deliver every row.
@@ -48,18 +49,21 @@ $$;
 
 -- NULL leaves an option as it is.
 CREATE FUNCTION replicate.set_options(
-    subscription int, on_conflict text, validate_every interval, auto_resync boolean)
+    subscription int, on_conflict text, validate_every interval, auto_resync boolean,
+    apply_delay interval)
 RETURNS void
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 #variable_conflict use_variable
 BEGIN
     PERFORM replicate.require_choice('on_conflict', on_conflict, 'repair', 'stop') WHERE on_conflict IS NOT NULL;
-    PERFORM replicate.fail('invalid_parameter_value', 'validate_every must not be negative',
-                           'Pass an interval such as ''1 hour'', or ''0'' for never.')
-      WHERE validate_every < interval '0';
+    PERFORM replicate.fail('invalid_parameter_value', format('%s must be between 0 and 100 years', option),
+                           'Pass an interval such as ''1 hour'', or ''0'' to turn it off.')
+       FROM (VALUES ('validate_every', validate_every), ('apply_delay', apply_delay)) v(option, value)
+      WHERE value NOT BETWEEN interval '0' AND interval '100 years';
     UPDATE replicate.subscription_settings s
        SET on_conflict = coalesce(on_conflict, s.on_conflict),
            validate_every = nullif(coalesce(validate_every, s.validate_every), interval '0'),
+           apply_delay = nullif(coalesce(apply_delay, s.apply_delay), interval '0'),
            auto_resync = coalesce(auto_resync, s.auto_resync)
      WHERE s.id = subscription;
 END
@@ -86,7 +90,8 @@ $$;
 
 CREATE FUNCTION replicate.create_subscription(
     name text, publication text, dsn text, init text DEFAULT 'snapshot', verify boolean DEFAULT true,
-    on_conflict text DEFAULT NULL, validate_every interval DEFAULT NULL, auto_resync boolean DEFAULT NULL)
+    on_conflict text DEFAULT NULL, validate_every interval DEFAULT NULL, auto_resync boolean DEFAULT NULL,
+    apply_delay interval DEFAULT NULL)
 RETURNS void
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 #variable_conflict use_variable
@@ -123,11 +128,12 @@ BEGIN
             (SELECT coalesce(max(id), 0) FROM replicate.publication_tables), head, lsn, snapshot)
     RETURNING id INTO subscription;
     INSERT INTO replicate.subscription_state (id) VALUES (subscription);
-    PERFORM replicate.set_options(subscription, on_conflict, validate_every, auto_resync);
+    PERFORM replicate.set_options(subscription, on_conflict, validate_every, auto_resync, apply_delay);
     PERFORM replicate.require_subscriber(dsn);
     reached := replicate.check_subscription(subscription, 0);
     UPDATE replicate.subscription_settings SET address = reached WHERE id = subscription;
     PERFORM replicate.require_distinct_targets(subscription);
+    PERFORM replicate.log_event(name, 'created');
 END
 $$;
 COMMENT ON FUNCTION replicate.create_subscription IS
@@ -135,14 +141,15 @@ COMMENT ON FUNCTION replicate.create_subscription IS
 
 CREATE FUNCTION replicate.alter_subscription(
     name text, on_conflict text DEFAULT NULL, dsn text DEFAULT NULL, validate_every interval DEFAULT NULL,
-    auto_resync boolean DEFAULT NULL)
+    auto_resync boolean DEFAULT NULL,
+    apply_delay interval DEFAULT NULL)
 RETURNS void
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 #variable_conflict use_variable
 DECLARE
     subscription int := replicate.claim_subscription(name);
 BEGIN
-    PERFORM replicate.set_options(subscription, on_conflict, validate_every, auto_resync);
+    PERFORM replicate.set_options(subscription, on_conflict, validate_every, auto_resync, apply_delay);
     IF dsn IS NOT NULL THEN
         PERFORM replicate.require_readable(p)
            FROM replicate.publication_settings p JOIN replicate.subscription_settings s ON s.publication_id = p.id
@@ -162,6 +169,7 @@ DECLARE
     subscription int := replicate.claim_subscription(name);
 BEGIN
     UPDATE replicate.subscription_settings SET paused = true WHERE id = subscription;
+    PERFORM replicate.log_event(name, 'paused');
 END
 $$;
 COMMENT ON FUNCTION replicate.pause_subscription IS 'Holds delivery; the queue keeps the changes.';
@@ -174,6 +182,7 @@ BEGIN
     PERFORM replicate.require_original();
     UPDATE replicate.subscription_settings SET paused = false WHERE id = subscription;
     PERFORM replicate.clear_error(subscription);
+    PERFORM replicate.log_event(name, 'resumed');
     UPDATE replicate.requested_checks SET not_before = now(), problem = NULL, hint = NULL
      WHERE subscription_id = subscription AND problem IS NOT NULL;
 END
@@ -190,7 +199,9 @@ BEGIN
     SELECT id, s.name, token, loader_token, dsn, needs_password
       FROM replicate.subscription_settings s, replicate.capture_settings
      WHERE id = subscription AND identity = replicate.server_identity();
+    PERFORM replicate.log_event(name, 'dropped');
     PERFORM replicate.forget_findings(subscription);
+    DELETE FROM replicate.skip_log WHERE subscription_id = subscription;
     DELETE FROM replicate.subscription_state WHERE id = subscription;
     DELETE FROM replicate.subscription_settings WHERE id = subscription;
 END
@@ -199,7 +210,8 @@ COMMENT ON FUNCTION replicate.drop_subscription IS
     'Ends a subscription. The subscriber keeps its tables and rows.';
 
 -- For those who wait for an agent: raises what ends the wait, or returns 'ready' if it is
--- initialized, 'waiting' if not, or 'halted' if it is paused or stopped and the caller accepts that.
+-- initialized, 'waiting' if not, or 'halted' if it is paused, stopped or long delayed and the caller
+-- accepts that.
 CREATE FUNCTION replicate.check_wait(subscription int, timed_out boolean, accepts_halt boolean) RETURNS text
 LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
@@ -210,21 +222,21 @@ BEGIN
         RAISE undefined_object USING MESSAGE = 'the subscription has been dropped',
             HINT = 'The subscriptions are listed in replicate.subscriptions.';
     ELSIF accepts_halt AND (s.capture_state = 'paused' OR s.state = 'paused' AND NOT s.is_ready) THEN
-        RAISE object_not_in_prerequisite_state USING HINT = 'Run: ' || s.hint,
+        RAISE object_not_in_prerequisite_state USING HINT = 'Run: ' || s.command,
             MESSAGE = CASE WHEN s.state = 'paused' THEN format('subscription "%s" is paused', s.name)
                            ELSE 'capture is paused' END;
-    ELSIF accepts_halt AND s.state IN ('paused', 'stopped') AND s.is_ready
+    ELSIF accepts_halt AND (s.state IN ('paused', 'stopped') OR s.apply_delay > interval '1 min') AND s.is_ready
           AND NOT EXISTS (SELECT FROM replicate.server_fault) THEN
         RETURN 'halted';
     ELSIF s.state = 'stopped' THEN
-        RAISE USING ERRCODE = coalesce(s.error_code, '55000'), HINT = s.hint,
+        RAISE USING ERRCODE = coalesce(s.error_code, '55000'), HINT = concat_ws(' Run: ', s.advice, s.command),
             MESSAGE = format('subscription "%s" has stopped: %s', s.name, s.last_error);
     ELSIF timed_out THEN
         RAISE lock_not_available USING
             MESSAGE = format('timed out waiting for subscription "%s"', s.name),
             DETAIL = format('It is %s%s.%s', s.state, ' and waits for ' || s.waiting_for,
                             ' Its last error: ' || s.last_error),
-            HINT = coalesce(s.hint, 'Look at replicate.status, or allow more time.');
+            HINT = coalesce(s.command, s.advice, 'Look at replicate.status, or allow more time.');
     END IF;
     RETURN CASE WHEN s.is_ready THEN 'ready' ELSE 'waiting' END;
 END
@@ -234,11 +246,7 @@ CREATE FUNCTION replicate.wait_for_sync(subscription text, timeout interval DEFA
 RETURNS void
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
-    IF (timeout >= interval '0') IS NOT TRUE THEN
-        PERFORM replicate.fail('invalid_parameter_value', 'timeout must not be null or negative',
-                               'Pass an interval such as ''30 s''.');
-    END IF;
-    PERFORM replicate.await_sync((replicate.find_subscription(subscription)).id, clock_timestamp() + timeout);
+    PERFORM replicate.await_sync((replicate.find_subscription(subscription)).id, replicate.deadline(timeout));
 END
 $$;
 COMMENT ON FUNCTION replicate.wait_for_sync IS

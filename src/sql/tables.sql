@@ -75,6 +75,7 @@ CREATE TABLE replicate.subscription_settings (
     trusted_snapshot pg_snapshot,
     on_conflict    text NOT NULL DEFAULT 'repair',
     validate_every interval,
+    apply_delay    interval,
     auto_resync    boolean NOT NULL DEFAULT false,
     paused         boolean NOT NULL DEFAULT false
 );
@@ -94,7 +95,12 @@ CREATE TABLE replicate.subscription_state (
     last_error  text,
     hint        text,
     error_code  text,
-    error_at    timestamptz
+    error_at    timestamptz,
+    error_lsn   pg_lsn,
+    error_table text,
+    error_key   json,
+    -- What lets a stopped subscription go on
+    command     text
 );
 
 -- Until their positions have been removed from the subscribers.
@@ -154,6 +160,7 @@ CREATE TABLE replicate.requested_checks (
     mends           boolean NOT NULL,
     not_before      timestamptz NOT NULL DEFAULT now(),
     problem         text,
+    error_code      text,
     hint            text
 );
 CREATE INDEX ON replicate.requested_checks (subscription_id, relid);
@@ -161,3 +168,17 @@ CREATE INDEX ON replicate.requested_checks (subscription_id, relid);
 -- Always empty: see capture/change.c.
 CREATE TABLE replicate.origin_marks (subscription int NOT NULL);
 ALTER TABLE replicate.origin_marks REPLICA IDENTITY FULL;
+
+CREATE TABLE replicate.skip_log (
+    id              bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
+    subscription_id int NOT NULL,
+    lsn             pg_lsn NOT NULL,
+    relids          oid[] NOT NULL,
+    tables          text[] NOT NULL,
+    commands        bigint NOT NULL,
+    -- With this, nothing of the transaction is left for the subscriber.
+    is_last_part    boolean NOT NULL,
+    skipped_at      timestamptz NOT NULL DEFAULT clock_timestamp(),
+    applied_at      timestamptz
+);
+CREATE INDEX ON replicate.skip_log (subscription_id, lsn);

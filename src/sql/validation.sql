@@ -173,7 +173,10 @@ BEGIN
                     WHERE relid = table_id AND publication_id = s.publication_id) THEN
             PERFORM FROM replicate.validate(s.name, ARRAY[table_id::regclass::text])
               WHERE missing + extra + different > 0;
-            IF FOUND AND must_mend THEN
+            -- What was skipped on purpose must not come back by itself.
+            IF FOUND AND must_mend AND NOT EXISTS (
+                   SELECT FROM replicate.skip_log
+                    WHERE subscription_id = s.id AND applied_at IS NULL AND table_id = ANY (relids)) THEN
                 PERFORM replicate.resync(s.name, ARRAY[table_id::regclass::text]);
             END IF;
         END IF;
@@ -182,7 +185,8 @@ BEGIN
         GET STACKED DIAGNOSTICS advice = PG_EXCEPTION_HINT;
         DELETE FROM replicate.requested_checks WHERE id = ANY (requests[2:]);
         UPDATE replicate.requested_checks
-           SET not_before = now() + interval '1 min', problem = SQLERRM, hint = nullif(advice, ''),
+           SET not_before = now() + interval '1 min', problem = SQLERRM, error_code = SQLSTATE,
+               hint = nullif(advice, ''),
                mends = must_mend
          WHERE id = requests[1];
     END;

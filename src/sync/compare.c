@@ -11,7 +11,6 @@
 #include "miscadmin.h"
 #include "optimizer/plancat.h"
 #include "utils/builtins.h"
-#include "utils/guc.h"
 #include "utils/memutils.h"
 #include "utils/rel.h"
 
@@ -35,8 +34,10 @@ enum
 
 /* The planner cannot know how few buckets there are, and would sort the table. */
 static const Setting query_settings[] = {
-	{"enable_sort", "off"},			 {"jit", "off"}, {"work_mem", "32MB"},
-	{"transaction_read_only", "on"}, {NULL, NULL},
+	{"enable_sort", "off"},
+	{"jit", "off"},
+	{"work_mem", "32MB"},
+	{NULL, NULL},
 };
 
 typedef struct Cursor
@@ -93,20 +94,20 @@ compare_begin(Relation relation, Views views, const char *condition)
 static Portal
 open_here(const char *sql, Snapshot snapshot)
 {
-	int level = settings_push(query_settings);
+	SavedRole saved = role_assume_reader(GetUserId(), query_settings);
 	Portal portal = catalog_open_cursor(sql, snapshot);
 
-	AtEOXact_GUC(false, level);
+	role_restore(saved);
 	return portal;
 }
 
 static Rows *
 fetch_here(Portal portal, long count)
 {
-	int level = settings_push(query_settings);
+	SavedRole saved = role_assume_reader(GetUserId(), query_settings);
 	Rows *rows = catalog_fetch(portal, count);
 
-	AtEOXact_GUC(false, level);
+	role_restore(saved);
 	return rows;
 }
 

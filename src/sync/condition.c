@@ -131,11 +131,10 @@ condition_parse(const char *condition, Oid relid, const char *search_path)
 {
 	Relation relation = table_open(relid, AccessShareLock);
 	ErrorContextCallback place = {error_context_stack, describe_place, get_rel_name(relid)};
-	SavedRole saved = role_assume(GetOuterUserId());
+	SavedRole saved =
+		role_assume_reader(GetOuterUserId(), (Setting[]){{"search_path", search_path}, {NULL}});
 	Node *expression;
 
-	settings_push(
-		(Setting[]){{"search_path", search_path}, {"transaction_read_only", "on"}, {NULL}});
 	error_context_stack = &place;
 	expression = analyze(condition, relation);
 	error_context_stack = place.previous;

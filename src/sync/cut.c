@@ -135,7 +135,7 @@ cut_extend(Snapshot snapshot, const Cut *cut, XLogRecPtr head, XLogRecPtr positi
 
 /* Does the cut contain a change of the table that a subscriber at this position lacks? */
 bool
-cut_is_ahead(const Cut *cut, Oid relid, XLogRecPtr position)
+cut_is_ahead(const Cut *cut, const Subscription *subscription, Oid relid, XLogRecPtr position)
 {
 	bool is_ahead = false;
 	QueueScan scan;
@@ -151,7 +151,8 @@ cut_is_ahead(const Cut *cut, Oid relid, XLogRecPtr position)
 
 		for (int i = 0; i < scan.frame.nshapes; i++)
 			is_ahead |= commands[i] > 0 && shape_decode_relid(scan.frame.shapes[i]) == relid &&
-						cut_contains(cut, &scan.transaction.position);
+						cut_contains(cut, &scan.transaction.position) &&
+						!subscription_skips(subscription, scan.lsn, relid);
 		pfree(commands);
 	}
 	if (!scan_end(&scan) && !is_ahead)

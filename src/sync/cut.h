@@ -7,6 +7,7 @@
 
 #include "nodes/pg_list.h"
 
+#include "catalog/subscription.h"
 #include "format/cut.h"
 
 /* These need a transaction. */
@@ -14,6 +15,7 @@ extern void cut_await_writers(const List *relids);
 extern void cut_lock_tables(const List *relids);
 extern Snapshot cut_take(Cut *cut);
 extern Snapshot cut_extend(Snapshot snapshot, const Cut *cut, XLogRecPtr head, XLogRecPtr position);
-extern bool cut_is_ahead(const Cut *cut, Oid relid, XLogRecPtr position);
+extern bool cut_is_ahead(const Cut *cut, const Subscription *subscription, Oid relid,
+						 XLogRecPtr position);
 
 #endif

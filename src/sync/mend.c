@@ -214,7 +214,8 @@ mend_batch(Mend *mend, const List *suspects, int *left)
 	return failure;
 }
 
-static void
+/* The argument is the Mend. */
+void
 mend_suspects(List *suspects, void *argument)
 {
 	Mend *mend = argument;
@@ -238,19 +239,13 @@ mend_suspects(List *suspects, void *argument)
 	MemoryContextDelete(context);
 }
 
-/* The comparison's digests must have been compared. */
+/* The subscriber does not check these for us, and between batches they need not hold. */
 void
-mend_table(Mend *mend)
+mend_check_deferrable_keys(const Mend *mend)
 {
 	Target *target = destination_target(mend->writer, mend->comparison->shape);
 	RemoteFailure *failure;
 
-	progress_set_phase("mending rows that differ", target->shape->name);
-	mismatch_visit_suspects(mend->comparison, mend->batch_size, mend_suspects, mend);
-	if (mend->comparison->differing_buckets == NULL)
-		return;
-
-	/* The subscriber does not check these for us, and between batches they need not hold. */
 	command_send_all(mend->writer, fold_table_checks(list_make1(target)));
 	failure = pipeline_finish(mend->writer->remote);
 	if (failure != NULL)
@@ -263,4 +258,14 @@ mend_table(Mend *mend)
 			errhint(
 				"Resync the table without a condition, or drop a key that the publisher lacks."));
 	}
+}
+
+/* The comparison's digests must have been compared. */
+void
+mend_table(Mend *mend)
+{
+	progress_set_phase("mending rows that differ", mend->comparison->encoder->shape->name);
+	mismatch_visit_suspects(mend->comparison, mend->batch_size, mend_suspects, mend);
+	if (mend->comparison->differing_buckets != NULL)
+		mend_check_deferrable_keys(mend);
 }

@@ -26,5 +26,7 @@ typedef struct Mend
 } Mend;
 
 extern void mend_table(Mend *mend);
+extern void mend_suspects(List *suspects, void *argument);
+extern void mend_check_deferrable_keys(const Mend *mend);
 
 #endif

@@ -19,6 +19,8 @@
 
 #include "apply/conflict.h"
 #include "apply/position.h"
+#include "apply/repair.h"
+#include "apply/watch.h"
 #include "queue/reader.h"
 #include "sync/initialize.h"
 #include "worker/agent.h"
@@ -146,6 +148,7 @@ agent_load(Agent *agent)
 {
 	if (!catalog_is_installed())
 		return false;
+	subscription_lock(my_worker->key.subscription, false);
 	subscription_watch();
 	agent->subscription = subscription_load(my_worker->key.subscription);
 	if (agent->subscription == NULL || !agent->subscription->is_runnable)
@@ -162,6 +165,7 @@ agent_start(Agent *agent)
 	Subscription *subscription = agent->subscription;
 
 	agent->destination = destination_connect(subscription);
+	watch_destination(agent->destination);
 	position_claim(agent->destination);
 	establish_position(agent);
 	if (!agent->is_loader)
@@ -206,33 +210,44 @@ bool
 agent_step(Agent *agent, XLogRecPtr *shown)
 {
 	Destination *destination = agent->destination;
+	const BatchReader *reader = &agent->applier->reader;
 	XLogRecPtr before = destination->position.lsn;
 	XLogRecPtr head;
-	XLogRecPtr queued = read_queue_extent(&head);
 	bool is_busy;
 
 	MemoryContextReset(CurrentMemoryContext);
 	process_check_interrupts();
+	agent->queued = read_queue_extent(&head);
+	meter_set_wait("");
 	is_busy = applier_step(agent->applier, head);
 	if (!is_busy || destination->position.lsn != before)
 		note_health(agent);
-	*shown = is_busy ? destination->position.lsn : Max(queued, destination->position.lsn);
+	*shown = destination->position.lsn;
+	if (!is_busy)
+		*shown = Max(*shown, reader->held_until != 0 ? reader->held_lsn - 1 : agent->queued);
 	return is_busy;
 }
 
 void
-agent_sleep(Agent *agent, XLogRecPtr shown, long timeout_ms)
+agent_sleep(Agent *agent, long timeout_ms)
 {
+	TimestampTz held_until = agent->applier->reader.held_until;
 	XLogRecPtr head;
 
-	if (!agent->is_consistent)
+	if (held_until != 0)
+	{
+		meter_set_wait(psprintf("apply_delay, until %s", timestamptz_to_str(held_until)));
+		timeout_ms =
+			Min(timeout_ms, TimestampDifferenceMilliseconds(GetCurrentTimestamp(), held_until));
+	}
+	else if (!agent->is_consistent)
 	{
 		registry_request_capture(agent->last_cut, true);
 		timeout_ms = Min(timeout_ms, CAPTURE_POLL_MS);
 	}
 
 	/* Waiting for the subscriber may have swallowed a wake-up. */
-	if (read_queue_extent(&head) <= shown)
+	if (read_queue_extent(&head) == agent->queued)
 		remote_idle(agent->destination->remote, timeout_ms);
 }
 
@@ -327,8 +342,21 @@ run_agent(void)
 
 		attend(&agent, shown);
 		if (!is_busy)
-			agent_sleep(&agent, shown, durability_timeout(&agent));
+			agent_sleep(&agent, durability_timeout(&agent));
 	}
+}
+
+/* What lets delivery go on after an error that will not pass. */
+static char *
+mending_command(const ErrorData *error)
+{
+	if (error->sqlerrcode == ERRCODE_HISTORY_LOST || error->sqlerrcode == ERRCODE_DATA_CORRUPTED)
+		return psprintf("SELECT replicate.reinitialize(%s);", quoted_name);
+	if (error->sqlerrcode == ERRCODE_INTEGRITY_CONSTRAINT_VIOLATION &&
+		repair_fault_place.table_name != NULL)
+		return psprintf("SELECT * FROM replicate.resync(%s, tables => ARRAY[%s]);", quoted_name,
+						quote_literal_cstr(repair_fault_place.table_name));
+	return psprintf("SELECT replicate.resume_subscription(%s);", quoted_name);
 }
 
 void
@@ -338,15 +366,8 @@ agent_record_error(ErrorData *error)
 
 	if (quoted_name == NULL || !catalog_is_installed())
 		return;
-	if (error->sqlerrcode == ERRCODE_HISTORY_LOST || error->sqlerrcode == ERRCODE_DATA_CORRUPTED)
-		error->hint = psprintf("To make the subscriber equal to this publisher again, run: "
-							   "SELECT replicate.reinitialize(%s);",
-							   quoted_name);
-	else if (stops && (error->hint == NULL || strstr(error->hint, " replicate.") == NULL))
-		error->hint =
-			psprintf("%s Then, on the publisher, run: SELECT replicate.resume_subscription(%s);",
-					 error->hint ? error->hint : "Remove the cause.", quoted_name);
-	subscription_store_error(my_worker->key.subscription, error, stops);
+	subscription_store_error(my_worker->key.subscription, error,
+							 stops ? mending_command(error) : NULL, &repair_fault_place);
 	if (stops)
 	{
 		XLogFlush(XactLastCommitEnd);

@@ -13,6 +13,7 @@ typedef struct Agent
 	Destination *destination;
 	Applier *applier;
 	bool is_loader;
+	XLogRecPtr queued; /* as last seen */
 	XLogRecPtr last_cut;
 	bool is_consistent; /* delivery is past the last cut, and the schema is complete */
 	bool is_ready;		/* and no table is left to the loader */
@@ -24,7 +25,7 @@ typedef struct Agent
 extern bool agent_load(Agent *agent);
 extern void agent_start(Agent *agent);
 extern bool agent_step(Agent *agent, XLogRecPtr *shown);
-extern void agent_sleep(Agent *agent, XLogRecPtr shown, long timeout_ms);
+extern void agent_sleep(Agent *agent, long timeout_ms);
 extern bool agent_is_outdated(Agent *agent);
 extern void agent_record_error(ErrorData *error);
 

@@ -53,7 +53,7 @@ catch_up(Audit *audit, XLogRecPtr lsn)
 	head = queue_head();
 	while (applier_step(audit->applier, head))
 		CHECK_FOR_INTERRUPTS();
-	return true;
+	return audit->applier->reader.held_until == 0;
 }
 
 static void
@@ -83,15 +83,15 @@ require_nothing_pending(const Audit *audit, const Cut *cut, Oid relid, const Pos
 	char *name = quote_literal_cstr(audit->subscription->name);
 
 	require_in_queue(audit, position);
-	if (cut_is_ahead(cut, relid, position->lsn))
+	if (cut_is_ahead(cut, audit->subscription, relid, position->lsn))
 		ereport(
 			ERROR, errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
-			errmsg(
-				"cannot compare table \"%s\" while subscription \"%s\" holds changes for it back",
-				get_rel_name(relid), audit->subscription->name),
-			errhint("Run SELECT replicate.resume_subscription(%s); first or, after a conflict, "
-					"SELECT * FROM replicate.resync(%s);",
-					name, name));
+			errmsg("cannot compare table \"%s\", which has changes pending", get_rel_name(relid)),
+			errdetail("Subscription \"%s\" is paused or stopped, or has an apply_delay.",
+					  audit->subscription->name),
+			errhint(
+				"Run SELECT replicate.resume_subscription(%s); or set apply_delay to 0 first. After a conflict, run SELECT * FROM replicate.resync(%s);",
+				name, name));
 }
 
 /* Begins a transaction there, and returns a registered snapshot that should show the same rows. */

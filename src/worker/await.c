@@ -7,9 +7,9 @@
 #include "miscadmin.h"
 #include "utils/memutils.h"
 #include "utils/timestamp.h"
-#include "utils/wait_event.h"
 
 #include "catalog/query.h"
+#include "wait_event.h"
 #include "worker/await.h"
 #include "worker/registry.h"
 
@@ -94,7 +94,7 @@ await(int32 subscription, XLogRecPtr lsn, TimestampTz deadline, bool accepts_hal
 		ConditionVariableTimedSleep(&registry->changed,
 									is_halted ? CAPTURE_POLL_MS
 											  : TimestampDifferenceMilliseconds(now, recheck_at),
-									PG_WAIT_EXTENSION);
+									wait_event_for(WAIT_FOR_WORKERS));
 	}
 	ConditionVariableCancelSleep();
 	MemoryContextSwitchTo(caller);
@@ -137,7 +137,8 @@ await_conflicts(int32 subscription)
 		LWLockRelease(registry->lock);
 		registry_wake(WORKER_AGENT);
 		if (!is_done)
-			ConditionVariableTimedSleep(&registry->changed, STATE_RECHECK_MS, PG_WAIT_EXTENSION);
+			ConditionVariableTimedSleep(&registry->changed, STATE_RECHECK_MS,
+										wait_event_for(WAIT_FOR_WORKERS));
 	}
 	ConditionVariableCancelSleep();
 }
@@ -150,7 +151,8 @@ await_capture(XLogRecPtr lsn, TimestampTz deadline)
 	while (!is_queued(lsn) && GetCurrentTimestamp() < deadline)
 	{
 		registry_request_capture(lsn, false);
-		ConditionVariableTimedSleep(&registry->changed, CAPTURE_POLL_MS, PG_WAIT_EXTENSION);
+		ConditionVariableTimedSleep(&registry->changed, CAPTURE_POLL_MS,
+									wait_event_for(WAIT_FOR_WORKERS));
 	}
 	ConditionVariableCancelSleep();
 	return is_queued(lsn);

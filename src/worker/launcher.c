@@ -189,6 +189,6 @@ launcher_main(Datum argument)
 		if (unvisited != NIL && managers_on_their_way == 0 &&
 			registry_request_manager(llast_oid(unvisited)))
 			unvisited = list_delete_last(unvisited);
-		process_sleep(unvisited != NIL ? STARVED_RETRY_MS : timeout_ms);
+		process_sleep(unvisited != NIL ? STARVED_RETRY_MS : timeout_ms, WAIT_FOR_WORK);
 	}
 }

@@ -44,6 +44,7 @@ load_and_hand_over(Agent *agent)
 	XLogRecPtr shown;
 
 	subscription->token = subscription->loader_token;
+	subscription->apply_delay = 0;
 	agent_start(agent);
 	while (!agent_is_outdated(agent))
 	{
@@ -56,7 +57,7 @@ load_and_hand_over(Agent *agent)
 				return true;
 		}
 		if (!is_busy)
-			agent_sleep(agent, shown, HANDOVER_RETRY_MS);
+			agent_sleep(agent, HANDOVER_RETRY_MS);
 	}
 	return false;
 }

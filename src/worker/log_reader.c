@@ -105,7 +105,7 @@ read_page(XLogReaderState *reader, XLogRecPtr page, int length, XLogRecPtr recor
 	{
 		pg_atomic_write_u64(&signals->caught_up_at, GetCurrentTimestamp());
 		confirm_durable();
-		if (!process_sleep(FALLBACK_TIMEOUT_MS))
+		if (!process_sleep(FALLBACK_TIMEOUT_MS, WAIT_FOR_WAL))
 			slot_request_restart_point(decoding);
 		process_check_interrupts();
 	}

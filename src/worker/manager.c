@@ -15,6 +15,7 @@
 #include "capture/slot.h"
 #include "catalog/query.h"
 #include "worker/process.h"
+#include "worker/trace.h"
 
 #define BUSY_INTERVAL_MS 1000
 #define IDLE_INTERVAL_MS (10 * 60 * 1000)
@@ -91,6 +92,8 @@ manage(bool was_woken)
 
 	if (is_installed && has_publications())
 	{
+		trace_commit_token();
+
 		/* A table and its publication that were created side by side have not seen each other. */
 		if (was_woken)
 			catalog_query("SELECT replicate.review_tables()", NO_PARAMETERS);
@@ -125,7 +128,7 @@ run_manager(void)
 		if (registry_take_news(timeout_ms < 0))
 			was_woken = true;
 		else if (timeout_ms >= 0)
-			was_woken = process_sleep(timeout_ms) || timeout_ms == IDLE_INTERVAL_MS;
+			was_woken = process_sleep(timeout_ms, WAIT_FOR_WORK) || timeout_ms == IDLE_INTERVAL_MS;
 		else
 			return;
 	}

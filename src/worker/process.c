@@ -17,10 +17,10 @@
 #include "tcop/tcopprot.h"
 #include "utils/guc.h"
 #include "utils/memutils.h"
-#include "utils/wait_event.h"
 
 #include "catalog/query.h"
 #include "format/value.h"
+#include "wait_event.h"
 #include "worker/process.h"
 
 static const Setting worker_settings[] = {
@@ -138,11 +138,11 @@ process_check_interrupts(void)
 
 /* Waits for the latch or the timeout (-1: none), and says whether it was woken. */
 bool
-process_sleep(long timeout_ms)
+process_sleep(long timeout_ms, WaitReason reason)
 {
 	int events = WL_LATCH_SET | WL_EXIT_ON_PM_DEATH | (timeout_ms >= 0 ? WL_TIMEOUT : 0);
 
-	events = WaitLatch(MyLatch, events, timeout_ms, PG_WAIT_EXTENSION);
+	events = WaitLatch(MyLatch, events, timeout_ms, wait_event_for(reason));
 	ResetLatch(MyLatch);
 	CHECK_FOR_INTERRUPTS();
 	return (events & WL_LATCH_SET) != 0;

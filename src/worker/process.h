@@ -7,6 +7,7 @@
 
 #include "postmaster/bgworker.h"
 
+#include "wait_event.h"
 #include "worker/registry.h"
 
 extern void process_describe(BackgroundWorker *process, const char *function, const char *role);
@@ -15,7 +16,7 @@ extern void process_connect(Oid database);
 extern void process_run(Datum argument, void (*work)(void), void (*on_error)(ErrorData *));
 extern void process_guard(void (*work)(void), void (*on_error)(ErrorData *));
 extern bool process_check_interrupts(void);
-extern bool process_sleep(long timeout_ms);
+extern bool process_sleep(long timeout_ms, WaitReason reason);
 
 extern PGDLLEXPORT void launcher_main(Datum argument);
 extern PGDLLEXPORT void manager_main(Datum argument);

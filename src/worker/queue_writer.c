@@ -97,7 +97,10 @@ announce(const QueueWriter *writer, XLogRecPtr decoded_lsn)
 	/* Agents read these in the opposite order. */
 	pg_atomic_exchange_u64(&signals->queued_lsn, queued);
 	if (has_changes || previous < pg_atomic_read_u64(&signals->awaited_lsn))
+	{
 		registry_wake(WORKER_AGENT);
+		ConditionVariableBroadcast(&registry->changed);
+	}
 }
 
 /* Stores what is waiting in one transaction.  Returns its size, or -1 if nothing was. */
@@ -173,7 +176,8 @@ write_queue(QueueWriter *writer)
 		MemoryContextReset(CurrentMemoryContext);
 		if (size < 0)
 			process_sleep(flush_due == DT_NOEND ? -1
-												: TimestampDifferenceMilliseconds(now, flush_due));
+												: TimestampDifferenceMilliseconds(now, flush_due),
+						  WAIT_FOR_WORK);
 	}
 }
 

@@ -15,9 +15,9 @@
 #include "storage/ipc.h"
 #include "storage/shmem.h"
 #include "utils/timestamp.h"
-#include "utils/wait_event.h"
 
 #include "catalog/query.h"
+#include "wait_event.h"
 #include "worker/registry.h"
 
 #define FIRST_RESTART_DELAY_MS 50
@@ -71,6 +71,7 @@ reset_worker(Worker *worker, WorkerKey key)
 	pg_atomic_init_u64(&worker->agent.synced_lsn, InvalidXLogRecPtr);
 	pg_atomic_init_u64(&worker->agent.conflict_requests, 0);
 	pg_atomic_init_u64(&worker->agent.conflict_fetches, 0);
+	SpinLockInit(&worker->meter.mutex);
 	SpinLockInit(&worker->progress.mutex);
 	pg_atomic_fetch_add_u32(&registry->generation, 1);
 }
@@ -260,6 +261,31 @@ registry_restart(WorkerKey key)
 	wake(registry->launcher);
 }
 
+static pid_t
+pid_of(WorkerKey key)
+{
+	Worker *worker;
+	pid_t pid;
+
+	LWLockAcquire(registry->lock, LW_SHARED);
+	worker = registry_find(key);
+	pid = worker != NULL ? worker->pid : 0;
+	LWLockRelease(registry->lock);
+	return pid;
+}
+
+/* The same, and returns once the process that was running has gone. */
+void
+registry_restart_and_wait(WorkerKey key)
+{
+	pid_t pid = pid_of(key);
+
+	registry_restart(key);
+	while (pid != 0 && pid_of(key) == pid)
+		ConditionVariableTimedSleep(&registry->changed, 100, wait_event_for(WAIT_FOR_WORKERS));
+	ConditionVariableCancelSleep();
+}
+
 /* WORKER_NONE stands for any kind. */
 bool
 registry_has_workers(Oid database, WorkerKind kind)
@@ -283,7 +309,7 @@ registry_stop_database(Oid database)
 		LWLockAcquire(registry->lock, LW_EXCLUSIVE);
 		foreach_worker(worker) if (worker->key.database == database) dismiss(worker);
 		LWLockRelease(registry->lock);
-		ConditionVariableTimedSleep(&registry->changed, 100, PG_WAIT_EXTENSION);
+		ConditionVariableTimedSleep(&registry->changed, 100, wait_event_for(WAIT_FOR_WORKERS));
 	}
 	ConditionVariableCancelSleep();
 }
@@ -305,6 +331,7 @@ static void
 detach(int code, Datum argument)
 {
 	progress_end();
+	meter_attach(&my_worker->meter);
 	LWLockAcquire(registry->lock, LW_EXCLUSIVE);
 	pg_atomic_write_u64(&my_worker->agent.synced_lsn, InvalidXLogRecPtr);
 	registry_note_exit(my_worker);
@@ -331,6 +358,7 @@ registry_attach(int index, uint32 launch)
 	if (my_worker == NULL)
 		return false;
 	progress_attach(&worker->progress);
+	meter_attach(&worker->meter);
 	before_shmem_exit(detach, (Datum) 0);
 	return true;
 }

@@ -12,6 +12,7 @@
 #include "storage/latch.h"
 #include "storage/lwlock.h"
 
+#include "apply/meter.h"
 #include "sync/progress.h"
 
 typedef enum WorkerKind
@@ -51,6 +52,15 @@ typedef struct AgentSignals
 	pg_atomic_uint64 conflict_fetches; /* the requests that have been met */
 } AgentSignals;
 
+/* A manager's, under the registry's lock */
+typedef struct TraceSignals
+{
+	uint64 requests;
+	uint64 served;
+	XLogRecPtr lsn; /* of the last token */
+	TimestampTz committed_at;
+} TraceSignals;
+
 typedef struct Worker
 {
 	/* Under the registry's lock */
@@ -67,6 +77,8 @@ typedef struct Worker
 
 	CaptureSignals capture;
 	AgentSignals agent;
+	TraceSignals trace;
+	Meter meter;
 	Progress progress;
 } Worker;
 
@@ -92,6 +104,7 @@ extern bool registry_request_manager(Oid database);
 extern bool registry_reconcile(const List *wanted);
 extern bool registry_take_news(bool leave_if_none);
 extern void registry_restart(WorkerKey key);
+extern void registry_restart_and_wait(WorkerKey key);
 extern void registry_stop_database(Oid database);
 extern bool registry_has_workers(Oid database, WorkerKind kind);
 

@@ -1,0 +1,269 @@
+/*
+ * browse.c
+ *	  Looking into the queue.
+ *
+ * The listings return a row at a time and hold only memory in between, so that a LIMIT ends them
+ * early.  They are SECURITY DEFINER themselves: a wrapper that is cannot be inlined, and would
+ * collect all the rows first.
+ */
+#include "postgres.h"
+
+#include "funcapi.h"
+#include "utils/guc.h"
+#include "utils/json.h"
+#include "utils/pg_lsn.h"
+#include "utils/timestamp.h"
+
+#include "api/api.h"
+#include "catalog/role.h"
+#include "catalog/subscription.h"
+#include "format/sql_text.h"
+#include "queue/changes.h"
+#include "queue/reader.h"
+
+PG_FUNCTION_INFO_V1(replicate_read_pending);
+PG_FUNCTION_INFO_V1(replicate_describe_transaction);
+PG_FUNCTION_INFO_V1(replicate_read_commands);
+
+/* What a subscriber is to get of one table in one transaction. */
+typedef struct TableShare
+{
+	Oid relid;
+	char *name;
+	uint64 commands;
+} TableShare;
+
+typedef struct PendingListing
+{
+	Subscription *subscription;
+	QueueScan scan;
+	XLogRecPtr delivering_until;
+	int64 commands_done;
+} PendingListing;
+
+typedef struct CommandListing
+{
+	ChangeCursor *cursor;
+	List *relids;
+} CommandListing;
+
+static void
+add_share(List **shares, const Shape *shape, uint64 commands)
+{
+	TableShare *share;
+	ListCell *cell;
+
+	foreach(cell, *shares)
+	{
+		share = lfirst(cell);
+		if (share->relid == shape->relid)
+		{
+			share->commands += commands;
+			return;
+		}
+	}
+	share = palloc(sizeof(TableShare));
+	*share = (TableShare){shape->relid, shape->name, commands};
+	*shares = lappend(*shares, share);
+}
+
+/* With a subscription, leaves out what it does not take or has skipped. */
+static List *
+shares_of(const QueueScan *scan, const Subscription *subscription, uint64 *bytes)
+{
+	uint64 *commands = scan_count_commands(scan, bytes);
+	List *shares = NIL;
+
+	for (int i = 0; i < scan->frame.nshapes; i++)
+	{
+		Shape *shape = commands[i] > 0 ? shape_decode(scan->frame.shapes[i]) : NULL;
+
+		if (shape != NULL && (subscription == NULL ||
+							  (list_member_int(shape->publications, subscription->publication) &&
+							   !subscription_skips(subscription, scan->lsn, shape->relid))))
+			add_share(&shares, shape, commands[i]);
+	}
+	return shares;
+}
+
+static PendingListing *
+begin_pending(const char *name)
+{
+	Rows *state = catalog_query("SELECT * FROM replicate.delivery_state"
+								" WHERE id = (SELECT id FROM replicate.find_subscription($1))",
+								PARAMETERS(name));
+	PendingListing *listing = palloc0(sizeof(PendingListing));
+	XLogRecPtr applied = rows_lsn(state, 0, "applied_lsn");
+	QueueRow head;
+
+	listing->subscription = subscription_load((int32) rows_integer(state, 0, "id"));
+	listing->delivering_until = rows_lsn(state, 0, "delivering_until");
+	listing->commands_done = rows_integer(state, 0, "commands_done");
+	if (listing->subscription == NULL || XLogRecPtrIsInvalid(applied) || !queue_read_head(&head))
+		head.last.lsn = InvalidXLogRecPtr;
+	scan_begin(&listing->scan, applied, head.last.lsn);
+	return listing;
+}
+
+static Datum
+describe_pending(FunctionCallInfo fcinfo, const PendingListing *listing, const List *shares,
+				 uint64 bytes)
+{
+	const Position *position = &listing->scan.transaction.position;
+	StringInfo tables = makeStringInfo();
+	int64 commands = 0;
+	Report report = {0};
+	ListCell *cell;
+
+	foreach(cell, shares)
+	{
+		const TableShare *share = lfirst(cell);
+
+		appendStringInfoChar(tables, tables->len == 0 ? '{' : ',');
+		escape_json(tables, share->name);
+		appendStringInfo(tables, ":" UINT64_FORMAT, share->commands);
+		commands += (int64) share->commands;
+	}
+	appendStringInfoChar(tables, '}');
+	report_add_unless_zero(&report, position->lsn);
+	report_add_unless_zero(&report, position->xid);
+	report_add_unless_zero(&report, position->committed_at);
+	report_add_integer(&report, commands);
+	report_add_integer(&report, (int64) bytes);
+	report_add_text(&report, tables->data);
+	report_add(&report, BoolGetDatum(position->lsn <= listing->delivering_until), true);
+	report_add_integer(&report,
+					   position->lsn == listing->delivering_until ? listing->commands_done : 0);
+	return report_to_datum(&report, fcinfo);
+}
+
+Datum
+replicate_read_pending(PG_FUNCTION_ARGS)
+{
+	FuncCallContext *call;
+	PendingListing *listing;
+
+	if (SRF_IS_FIRSTCALL())
+	{
+		MemoryContext caller;
+
+		call = SRF_FIRSTCALL_INIT();
+		caller = MemoryContextSwitchTo(call->multi_call_memory_ctx);
+		call->user_fctx = begin_pending(PG_ARGISNULL(0) ? NULL : PG_GETARG_STRING(0));
+		MemoryContextSwitchTo(caller);
+	}
+	call = SRF_PERCALL_SETUP();
+	listing = call->user_fctx;
+	while (scan_next(&listing->scan))
+	{
+		MemoryContext caller = MemoryContextSwitchTo(listing->scan.context);
+		uint64 bytes;
+		List *shares = shares_of(&listing->scan, listing->subscription, &bytes);
+
+		MemoryContextSwitchTo(caller);
+		if (shares != NIL)
+			SRF_RETURN_NEXT(call, describe_pending(fcinfo, listing, shares, bytes));
+	}
+	if (!scan_end(&listing->scan))
+		queue_report_gap();
+	SRF_RETURN_DONE(call);
+}
+
+/* Returns a row for each table of which the subscription takes changes in that transaction. */
+Datum
+replicate_describe_transaction(PG_FUNCTION_ARGS)
+{
+	ChangeCursor *cursor;
+	ListCell *cell;
+	uint64 bytes;
+
+	api_require_internal_call();
+	InitMaterializedSRF(fcinfo, 0);
+	cursor = changes_open(PG_GETARG_LSN(1));
+	if (cursor == NULL)
+		return (Datum) 0;
+	foreach(cell, shares_of(&cursor->scan, subscription_load(PG_GETARG_INT32(0)), &bytes))
+	{
+		const TableShare *share = lfirst(cell);
+		Report report = {0};
+
+		report_add(&report, ObjectIdGetDatum(share->relid), true);
+		report_add_text(&report, share->name);
+		report_add_integer(&report, (int64) share->commands);
+		report_put(&report, fcinfo);
+	}
+	return (Datum) 0;
+}
+
+static CommandListing *
+begin_commands(XLogRecPtr lsn, const char *tables, const char *search_path)
+{
+	CommandListing *listing = palloc0(sizeof(CommandListing));
+	StringInfo touched = makeStringInfo();
+	ListCell *cell;
+	uint64 bytes;
+	Rows *chosen;
+
+	listing->cursor = changes_open(lsn);
+	if (listing->cursor == NULL || !queue_has_pieces(&listing->cursor->manifest))
+		ereport(
+			ERROR, errcode(ERRCODE_UNDEFINED_OBJECT),
+			errmsg("the distribution queue has no transaction at %X/%X", LSN_FORMAT_ARGS(lsn)),
+			errhint(
+				"Take the LSN from replicate.pending_transactions(). Delivered transactions are "
+				"kept as far as replicate.queue_history_size allows."));
+	foreach(cell, shares_of(&listing->cursor->scan, NULL, &bytes))
+		appendStringInfo(touched, "%s%u", touched->len > 0 ? "," : "",
+						 ((TableShare *) lfirst(cell))->relid);
+	chosen = catalog_query(
+		"SELECT unnest(replicate.choose_touched($1::oid[], $2::text[], $3::name[])) AS relid",
+		PARAMETERS(psprintf("{%s}", touched->data), tables, search_path));
+	for (int i = 0; i < chosen->count; i++)
+		listing->relids = lappend_oid(listing->relids, (Oid) rows_integer(chosen, i, "relid"));
+	return listing;
+}
+
+static Datum
+describe_command(FunctionCallInfo fcinfo, const ChangeCursor *cursor)
+{
+	const FrameChange *change = &cursor->change;
+	Row key_row = change->old_row ? change->old_row : change->new_row;
+	int level = settings_push(value_settings);
+	Report report = {0};
+
+	report_add_integer(&report, cursor->ordinal);
+	report_add_text(&report, cursor->shape->name);
+	report_add_text(&report, sql_text_of_operation(change->operation));
+	report_add_text(&report, key_row ? row_as_json(cursor->shape, key_row, true) : NULL);
+	report_add_text(&report,
+					change->new_row ? row_as_json(cursor->shape, change->new_row, false) : NULL);
+	report_add_text(&report, sql_text_of_change(cursor->shape, change));
+	AtEOXact_GUC(false, level);
+	return report_to_datum(&report, fcinfo);
+}
+
+/* The tables and the search path are arrays in their text form. */
+Datum
+replicate_read_commands(PG_FUNCTION_ARGS)
+{
+	FuncCallContext *call;
+	CommandListing *listing;
+
+	if (SRF_IS_FIRSTCALL())
+	{
+		MemoryContext caller;
+
+		call = SRF_FIRSTCALL_INIT();
+		caller = MemoryContextSwitchTo(call->multi_call_memory_ctx);
+		call->user_fctx = begin_commands(PG_ARGISNULL(0) ? InvalidXLogRecPtr : PG_GETARG_LSN(0),
+										 PG_ARGISNULL(1) ? NULL : PG_GETARG_STRING(1),
+										 PG_ARGISNULL(2) ? NULL : PG_GETARG_STRING(2));
+		MemoryContextSwitchTo(caller);
+	}
+	call = SRF_PERCALL_SETUP();
+	listing = call->user_fctx;
+	while (changes_next(listing->cursor))
+		if (list_member_oid(listing->relids, listing->cursor->shape->relid))
+			SRF_RETURN_NEXT(call, describe_command(fcinfo, listing->cursor));
+	SRF_RETURN_DONE(call);
+}

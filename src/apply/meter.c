@@ -1,0 +1,100 @@
+/*
+ * meter.c
+ *	  What delivery is doing, for other sessions to see.
+ */
+#include "postgres.h"
+
+#include "mb/pg_wchar.h"
+#include "utils/timestamp.h"
+
+#include "apply/meter.h"
+
+/* The rate is taken over one to two of these. */
+#define SAMPLE_INTERVAL_MS 5000
+
+static Meter *shared = NULL;
+static MeterReading current;
+static TimestampTz counted_at = 0;
+
+static void
+publish(void)
+{
+	if (shared == NULL)
+		return;
+	SpinLockAcquire(&shared->mutex);
+	shared->reading = current;
+	SpinLockRelease(&shared->mutex);
+}
+
+/* Names the place where this process reports, and clears it. */
+void
+meter_attach(Meter *meter)
+{
+	shared = meter;
+	current = (MeterReading){0};
+	publish();
+}
+
+/* A transaction on the subscriber begins. */
+void
+meter_begin(XLogRecPtr until, bool is_large)
+{
+	TimestampTz now = GetCurrentTimestamp();
+
+	/* Time without work says nothing of how fast a backlog goes. */
+	if (TimestampDifferenceExceeds(counted_at, now, SAMPLE_INTERVAL_MS))
+		current.samples[0] = current.samples[1] = (MeterSample){now, current.commands};
+	current.delivering_until = until;
+	current.is_large = is_large;
+	current.commands_done = 0;
+	publish();
+}
+
+/* The subscriber has applied these, though perhaps not committed them. */
+void
+meter_count(int64 commands)
+{
+	counted_at = GetCurrentTimestamp();
+	current.commands += commands;
+	current.commands_done += current.is_large ? commands : 0;
+	if (TimestampDifferenceExceeds(current.samples[1].at, counted_at, SAMPLE_INTERVAL_MS))
+	{
+		current.samples[0] = current.samples[1];
+		current.samples[1] = (MeterSample){counted_at, current.commands};
+	}
+	publish();
+}
+
+/* An empty reason ends the wait. */
+void
+meter_set_wait(const char *reason)
+{
+	if (strcmp(current.waiting_for, reason) == 0)
+		return;
+	strlcpy(current.waiting_for, reason,
+			pg_mbcliplen(reason, (int) strlen(reason), sizeof(current.waiting_for) - 1) + 1);
+	publish();
+}
+
+MeterReading
+meter_read(Meter *meter)
+{
+	MeterReading copy;
+
+	SpinLockAcquire(&meter->mutex);
+	copy = meter->reading;
+	SpinLockRelease(&meter->mutex);
+	return copy;
+}
+
+/* Commands a second, lately. */
+double
+meter_rate(const MeterReading *reading)
+{
+	TimestampTz now = GetCurrentTimestamp();
+
+	if (TimestampDifferenceExceeds(reading->samples[1].at, now, 2 * SAMPLE_INTERVAL_MS))
+		return 0;
+	return (double) (reading->commands - reading->samples[0].commands) * USECS_PER_SEC /
+		   (double) Max(now - reading->samples[0].at, 1);
+}

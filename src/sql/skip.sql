@@ -1,0 +1,129 @@
+-- Skipping a transaction for one subscriber, and making it good later.
+
+CREATE FUNCTION replicate.describe_transaction(subscription int, lsn pg_lsn)
+RETURNS TABLE (relid oid, name text, commands bigint)
+LANGUAGE c STRICT AS 'MODULE_PATHNAME', 'replicate_describe_transaction';
+
+CREATE FUNCTION replicate.halt_delivery(subscription int) RETURNS void
+LANGUAGE c STRICT AS 'MODULE_PATHNAME', 'replicate_halt_delivery';
+
+CREATE FUNCTION replicate.ask_position(subscription int) RETURNS pg_lsn
+LANGUAGE c STRICT AS 'MODULE_PATHNAME', 'replicate_ask_position';
+
+CREATE FUNCTION replicate.mend_skipped(
+    subscription int, tables oid[], condition text, search_path text, batch_size int, lsn pg_lsn)
+RETURNS SETOF replicate.table_counts
+LANGUAGE c AS 'MODULE_PATHNAME', 'replicate_mend_skipped';
+
+CREATE FUNCTION replicate.require_undelivered(lsn pg_lsn, applied_lsn pg_lsn) RETURNS void
+LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
+    SELECT replicate.fail('object_not_in_prerequisite_state',
+                          format('transaction %s has already been delivered', lsn),
+                          'Only those that replicate.pending_transactions() lists can be skipped.')
+     WHERE lsn <= applied_lsn
+$$;
+
+-- Ends the agent's work, and keeps the next one waiting until this transaction is over.  Only then
+-- does the subscriber's answer hold.  If it cannot be asked, a needless skip does no harm.
+CREATE FUNCTION replicate.stop_before(subscription int, lsn pg_lsn) RETURNS void
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    PERFORM replicate.halt_delivery(subscription);
+    BEGIN
+        PERFORM replicate.require_undelivered(lsn, replicate.ask_position(subscription));
+    EXCEPTION WHEN connection_exception THEN
+        RAISE NOTICE 'the subscriber cannot be asked whether it already has the transaction'
+            USING DETAIL = SQLERRM;
+    END;
+END
+$$;
+
+CREATE FUNCTION replicate.skip_transaction(
+    subscription text, lsn pg_lsn, tables text[] DEFAULT NULL, search_path name[] DEFAULT current_schemas(true))
+RETURNS void
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+#variable_conflict use_variable
+DECLARE
+    target int := replicate.claim_subscription(subscription);
+    touched oid[] := ARRAY(SELECT relid FROM replicate.describe_transaction(target, lsn));
+    chosen oid[];
+    skip replicate.skip_log;
+BEGIN
+    PERFORM replicate.require_original();
+    IF touched = '{}' THEN
+        PERFORM replicate.fail('undefined_object',
+            format('%s is no pending transaction of subscription "%s"', coalesce(lsn::text, 'NULL'), subscription),
+            format('Take the LSN from: SELECT * FROM replicate.pending_transactions(%L);', subscription),
+            (SELECT 'It has been skipped already.' FROM replicate.skip_log k
+              WHERE k.subscription_id = target AND k.lsn = lsn LIMIT 1));
+    END IF;
+    PERFORM replicate.require_undelivered(lsn, applied_lsn) FROM replicate.delivery_state WHERE id = target;
+    chosen := replicate.choose_touched(touched, tables, search_path);
+    IF chosen = '{}' THEN
+        PERFORM replicate.fail('invalid_parameter_value', 'no table is named', 'Leave tables out to skip them all.');
+    END IF;
+    PERFORM replicate.stop_before(target, lsn);
+
+    INSERT INTO replicate.skip_log (subscription_id, lsn, relids, tables, commands, is_last_part)
+    SELECT target, lsn, array_agg(relid), array_agg(name ORDER BY name), sum(commands), chosen @> touched
+      FROM replicate.describe_transaction(target, lsn) WHERE relid = ANY (chosen)
+    RETURNING * INTO skip;
+    PERFORM replicate.clear_error(target) FROM replicate.subscription_state WHERE id = target AND error_lsn = lsn;
+    PERFORM replicate.log_event(subscription, 'skipped',
+        format('%s commands of transaction %s in %s', skip.commands, lsn, array_to_string(skip.tables, ', ')));
+END
+$$;
+COMMENT ON FUNCTION replicate.skip_transaction IS
+    'Keeps a pending transaction, or some tables'' part of it, from one subscriber.';
+
+-- Closes those of the skips that delivery has passed and of whose tables none is left to mend.
+CREATE FUNCTION replicate.close_skips(subscription int, skips bigint[], mended oid[]) RETURNS void
+LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
+    WITH closed AS (
+        UPDATE replicate.skip_log k SET applied_at = clock_timestamp()
+          FROM replicate.delivery_state d
+         WHERE k.id = ANY (skips) AND d.id = subscription AND k.applied_at IS NULL AND k.lsn <= d.applied_lsn
+           AND NOT EXISTS (SELECT FROM replicate.publication_tables
+                            WHERE publication_id = d.publication_id AND relid::oid = ANY (k.relids)
+                              AND relid::oid <> ALL (mended))
+        RETURNING d.name, k.lsn)
+    SELECT count(replicate.log_event(name, 'made good', format('transaction %s', lsn))::text) FROM closed
+$$;
+
+CREATE FUNCTION replicate.apply_skipped(subscription text, lsn pg_lsn DEFAULT NULL, batch_size int DEFAULT 5000)
+RETURNS TABLE (table_name text, inserted bigint, updated bigint, deleted bigint)
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+#variable_conflict use_variable
+DECLARE
+    s replicate.subscription_settings := replicate.find_subscription(subscription);
+    skips replicate.skip_log[] := ARRAY(
+        SELECT k FROM replicate.skip_log k
+         WHERE k.subscription_id = s.id AND k.applied_at IS NULL AND (k.lsn = lsn OR lsn IS NULL) ORDER BY k.lsn);
+    skip replicate.skip_log;
+    tables oid[];
+    results replicate.table_counts[] := '{}';
+BEGIN
+    PERFORM replicate.require_resync_options(subscription, batch_size, 'to_subscriber', false, false, false);
+    IF cardinality(skips) = 0 AND lsn IS NOT NULL THEN
+        PERFORM replicate.fail('undefined_object',
+            format('subscription "%s" has no open skip of transaction %s', subscription, lsn),
+            'The skips are listed in replicate.skipped_transactions.');
+    END IF;
+    FOREACH skip IN ARRAY skips LOOP
+        tables := replicate.choose_tables(s.publication_id, skip.relids, '{}');
+        results := results || ARRAY(SELECT r FROM replicate.mend_skipped(s.id, tables, NULL, NULL, batch_size, skip.lsn) r);
+    END LOOP;
+    PERFORM replicate.close_skips(s.id, ARRAY(SELECT id FROM unnest(skips)), ARRAY(SELECT relid FROM unnest(results)));
+    PERFORM replicate.reduce_drift(s.id, results, false);
+    RETURN QUERY
+        SELECT relid::regclass::text, sum(missing)::bigint, sum(different)::bigint, sum(extra)::bigint
+          FROM unnest(results) GROUP BY 1 ORDER BY 1;
+END
+$$;
+COMMENT ON FUNCTION replicate.apply_skipped IS
+    'Gives the rows that skipped transactions touched their current values on the subscriber.';
+
+CREATE VIEW replicate.skipped_transactions AS
+SELECT s.name AS subscription, k.lsn, k.tables, k.commands, k.skipped_at, k.applied_at
+  FROM replicate.skip_log k JOIN replicate.subscription_settings s ON s.id = k.subscription_id;
+COMMENT ON VIEW replicate.skipped_transactions IS 'What has been skipped, and when it was made good.';

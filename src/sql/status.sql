@@ -1,0 +1,166 @@
+-- How capture and delivery are doing.
+
+-- Has a row if no worker of this server may deliver anything.
+CREATE VIEW replicate.server_fault AS
+SELECT 'replicate is not in shared_preload_libraries' AS problem,
+       'Add replicate to shared_preload_libraries and restart the server.' AS advice, NULL AS command
+ WHERE NOT replicate.is_preloaded()
+UNION ALL
+SELECT 'this server is a copy of the publisher, or the publisher has moved',
+       'Only one of them can be the publisher. Is it to be this one from now on?', 'SELECT replicate.adopt();'
+  FROM replicate.capture_settings WHERE identity <> replicate.server_identity()
+LIMIT 1;
+
+CREATE VIEW replicate.worker_troubles (trouble, problem, hint) AS
+VALUES ('starved', 'no background worker is free', 'Raise max_worker_processes and restart the server.'),
+       ('failing', 'a background worker keeps exiting', 'The server log has the cause.');
+
+CREATE VIEW replicate.capture_health AS
+SELECT CASE WHEN paused THEN 'paused'
+            WHEN NOT EXISTS (SELECT FROM replicate.publication_settings) THEN 'idle'
+            WHEN NOT replicate.is_preloaded() THEN 'stopped'
+            WHEN coalesce(s.last_error, t.problem) IS NOT NULL THEN 'retrying'
+            WHEN w.pid IS NULL OR w.caught_up_at IS NULL THEN 'starting'
+            ELSE 'capturing' END AS state,
+       greatest(w.lsn, s.watermark) AS captured_lsn,
+       CASE WHEN w.is_behind THEN w.caught_up_at END AS behind_since,
+       coalesce(s.last_error, t.problem) AS last_error, coalesce(s.hint, t.hint) AS hint
+  FROM replicate.capture_settings, replicate.capture_state s,
+       replicate.worker_report(0) w LEFT JOIN replicate.worker_troubles t USING (trouble);
+
+CREATE VIEW replicate.capture_status AS
+SELECT h.state, slot.slot_name, h.captured_lsn,
+       CASE WHEN NOT pg_is_in_recovery() THEN (pg_current_wal_lsn() - slot.restart_lsn)::bigint END
+           AS retained_wal,
+       (SELECT sum(replicate.segment_size(number))::bigint FROM replicate.queue_segments) AS queue_size,
+       h.last_error,
+       CASE WHEN h.state = 'paused' THEN 'SELECT replicate.resume_capture();' ELSE h.hint END AS hint
+  FROM replicate.capture_health h
+  LEFT JOIN pg_catalog.pg_replication_slots slot ON slot.slot_name = replicate.slot_name();
+COMMENT ON VIEW replicate.capture_status IS 'The state of this database''s log reader and queue.';
+
+-- The first fault in the order of what must be mended first.
+CREATE VIEW replicate.delivery_state AS
+SELECT id, s.name, s.publication_id, s.apply_delay, r.is_ready,
+       coalesce(fault.state, CASE WHEN r.is_ready THEN 'replicating' ELSE 'initializing' END) AS state,
+       coalesce(w.lsn, st.applied_lsn, st.durable_lsn) AS applied_lsn,
+       w.delivering_until, CASE WHEN w.delivering_until > w.lsn THEN w.commands_done END AS commands_done, w.rate,
+       c.state AS capture_state, c.behind_since,
+       CASE WHEN fault.state IN ('stopped', 'paused') THEN NULL
+            WHEN w.waiting_for IS NOT NULL THEN w.waiting_for
+            WHEN w.delivering_until > w.lsn AND w.commands_done IS NOT NULL
+                THEN format('large transaction %s, of which %s commands are applied', w.delivering_until,
+                            w.commands_done)
+            WHEN c.state = 'paused' THEN 'capture, which is paused'
+            WHEN c.state = 'starting' AND c.captured_lsn IS NULL
+                THEN 'the transactions that were running when capture began'
+            WHEN c.state <> 'capturing' THEN 'capture'
+            WHEN left(st.error_code, 2) IN ('08', '57') THEN 'the network, or a subscriber that is down'
+            WHEN fault.state = 'retrying' THEN 'the next attempt'
+            WHEN w.pid IS NULL THEN 'its agent to start'
+            WHEN c.behind_since < clock_timestamp() - interval '2 s' THEN 'capture, which is reading WAL'
+       END AS waiting_for,
+       fault.problem AS last_error, st.error_code, st.error_lsn, st.error_table, st.error_key, fault.advice,
+       coalesce(fault.command, CASE WHEN c.state = 'paused' THEN 'SELECT replicate.resume_capture();' END) AS command
+  FROM replicate.subscription_settings s JOIN replicate.subscription_state st USING (id)
+ CROSS JOIN replicate.capture_health c
+ CROSS JOIN LATERAL replicate.worker_report(id) w
+ CROSS JOIN LATERAL (SELECT st.ready_stamp IS NOT DISTINCT FROM replicate.articles_stamp(s.publication_id)
+                     OFFSET 0) r(is_ready)
+  LEFT JOIN LATERAL (
+       SELECT 1, 'stopped', problem, advice, command FROM replicate.server_fault
+       UNION ALL
+       SELECT 2, 'stopped', st.last_error, coalesce(st.hint, CASE WHEN st.command LIKE '%replicate.resume%'
+                  THEN 'Remove the cause first.' ELSE 'This makes the subscriber equal to the publisher again.' END),
+              st.command
+        WHERE st.stopped
+       UNION ALL
+       SELECT 3, 'paused', st.last_error, NULL, format('SELECT replicate.resume_subscription(%L);', s.name)
+        WHERE s.paused
+       UNION ALL
+       SELECT 4, 'retrying', st.last_error, st.hint, NULL WHERE st.last_error IS NOT NULL
+       UNION ALL
+       SELECT 5, 'retrying', problem, hint, NULL FROM replicate.worker_troubles WHERE trouble = w.trouble
+       UNION ALL
+       SELECT 6, 'retrying', 'capture fails: ' || c.last_error, c.hint, NULL WHERE c.state = 'retrying'
+       ORDER BY 1 LIMIT 1) fault(rank, state, problem, advice, command) ON true;
+
+-- What is known to be wrong with a subscriber's rows, although delivery goes on.
+CREATE VIEW replicate.findings AS
+SELECT s.id, d.rows AS drift, k.count AS skipped, first.problem, first.advice, first.command
+  FROM replicate.subscription_settings s
+ CROSS JOIN LATERAL (
+       SELECT coalesce(sum(rows), 0)::bigint AS rows, array_agg(identity ORDER BY identity) AS tables
+         FROM replicate.table_drift, pg_identify_object('pg_class'::regclass, relid, 0)
+        WHERE subscription_id = s.id) d
+ CROSS JOIN LATERAL (
+       SELECT count(DISTINCT lsn), sum(commands) FROM replicate.skip_log
+        WHERE subscription_id = s.id AND applied_at IS NULL) k
+  LEFT JOIN LATERAL (
+       SELECT 1, format('the subscriber is incomplete: %s skipped commands have not been made good', k.sum), NULL,
+              format('SELECT * FROM replicate.apply_skipped(%L);', s.name)
+        WHERE k.count > 0
+       UNION ALL
+       SELECT 2, format('validation found %s differing rows in %s', d.rows, array_to_string(d.tables, ', ')), NULL,
+              format('SELECT * FROM replicate.resync(%L, tables => %L);', s.name, d.tables)
+        WHERE d.rows > 0
+       UNION ALL
+       SELECT 3, 'validation fails: ' || replicate.visible_error(problem, error_code), hint, NULL
+         FROM replicate.requested_checks WHERE subscription_id = s.id AND problem IS NOT NULL
+       ORDER BY 1 LIMIT 1) first(rank, problem, advice, command) ON true;
+
+-- A hint with a command can be pasted whole.
+CREATE FUNCTION replicate.join_hint(advice text, command text) RETURNS text
+LANGUAGE sql IMMUTABLE
+RETURN CASE WHEN command IS NULL THEN advice
+            ELSE coalesce('-- ' || regexp_replace(advice, E'[\n\r]+', E'\n-- ', 'g') || E'\n', '') || command END;
+
+-- While capture is not running nobody knows what is waiting in WAL, so no lag is not zero lag.
+CREATE VIEW replicate.status AS
+SELECT d.name AS subscription, p.name AS publication,
+       CASE WHEN d.state = 'replicating' AND EXISTS (SELECT FROM replicate.progress_report()
+                                                      WHERE subscription = d.id AND operation = 'resync')
+            THEN 'resyncing' ELSE d.state END AS state,
+       CASE WHEN least(pending.since, d.behind_since) IS NOT NULL
+                THEN round(greatest(extract(epoch FROM clock_timestamp() - least(pending.since, d.behind_since)), 0), 3)
+            WHEN pending.transactions = 0 AND d.capture_state = 'capturing'
+                 AND d.state NOT IN ('stopped', 'initializing') THEN 0 END AS lag,
+       pending.transactions AS pending_transactions, pending.commands AS pending_commands, d.applied_lsn,
+       d.waiting_for, coalesce(replicate.visible_error(d.last_error, d.error_code), f.problem) AS last_error,
+       CASE WHEN num_nonnulls(d.advice, d.command) = 0 THEN replicate.join_hint(f.advice, f.command)
+            WHEN d.error_code IS NULL OR replicate.may_see_error(d.error_code) THEN replicate.join_hint(
+                nullif(concat_ws(E'\n', d.advice, CASE WHEN d.state = 'stopped' AND d.error_lsn IS NOT NULL THEN format(
+                    'To leave the transaction out instead: SELECT replicate.skip_transaction(%L, %L);',
+                    d.name, d.error_lsn) END), ''), d.command)
+            ELSE d.command END AS hint,
+       round(d.rate)::bigint AS rate,
+       CASE WHEN pending.commands = 0 THEN interval '0'
+            WHEN d.rate >= 1 THEN make_interval(secs => round(
+                (greatest(pending.commands - coalesce(d.commands_done, 0), 0) / d.rate)::numeric, 1)) END AS catch_up_in,
+       f.drift, f.skipped, d.error_table,
+       CASE WHEN replicate.may_see_error('') THEN d.error_key::jsonb END AS error_key, d.error_lsn
+  FROM replicate.delivery_state d JOIN replicate.findings f USING (id)
+  JOIN replicate.publication_settings p ON p.id = d.publication_id,
+       replicate.backlog_report(p.id, d.applied_lsn) b,
+       LATERAL (SELECT b.transactions - count(*) FILTER (WHERE is_last_part),
+                       b.commands - coalesce(sum(commands), 0)::bigint,
+                       CASE WHEN b.transactions > count(*) FILTER (WHERE is_last_part) THEN b.oldest_commit END
+                  FROM replicate.skip_log
+                 WHERE subscription_id = d.id AND lsn > d.applied_lsn AND applied_at IS NULL
+       ) pending(transactions, commands, since);
+COMMENT ON VIEW replicate.status IS 'One row for each subscription: its state, backlog and last error.';
+
+CREATE VIEW replicate.progress AS
+SELECT s.name AS subscription, p.operation, p.phase, p.object,
+       format('[%s] %s%%', rpad(repeat('#', percent / 5), 20, '.'), lpad(percent::text, 3)) AS bar,
+       p.tables_done, p.tables_total, p.rows_done, p.rows_total, p.started_at
+  FROM (SELECT * FROM replicate.progress_report()
+        UNION ALL
+        SELECT id, 'delivery', 'applying a large transaction', delivering_until::text, NULL, NULL, commands_done,
+               (SELECT t.commands FROM replicate.backlog_report(publication_id, applied_lsn) t)
+                - (SELECT t.commands FROM replicate.backlog_report(publication_id, delivering_until) t), NULL
+          FROM replicate.delivery_state WHERE commands_done IS NOT NULL) p
+  JOIN replicate.subscription_settings s ON s.id = p.subscription,
+       LATERAL (SELECT least(coalesce(100 * rows_done / nullif(rows_total, 0),
+                                      100 * tables_done / nullif(tables_total, 0), 0), 100)::int) c(percent);
+COMMENT ON VIEW replicate.progress IS 'The long jobs that are running.';

@@ -1,0 +1,112 @@
+/*
+ * trace.c
+ *	  A token that takes the path of a change, and is timed on the way.
+ *
+ * A function cannot commit, so the manager does it for the session.  The token is queued as a
+ * transaction without changes, which agents deliver like any other by moving the position.
+ */
+#include "postgres.h"
+
+#include "access/xact.h"
+#include "access/xlog.h"
+#include "miscadmin.h"
+#include "replication/origin.h"
+#include "utils/timestamp.h"
+
+#include "catalog/query.h"
+#include "wait_event.h"
+#include "worker/registry.h"
+#include "worker/trace.h"
+
+#define RECHECK_MS 100
+
+/* In the manager: does so if a session has asked. */
+void
+trace_commit_token(void)
+{
+	TraceSignals *signals = &my_worker->trace;
+	uint64 requests;
+
+	LWLockAcquire(registry->lock, LW_SHARED);
+	requests = signals->requests;
+	LWLockRelease(registry->lock);
+	if (requests == signals->served)
+		return;
+
+	replorigin_session_origin = InvalidRepOriginId;
+	catalog_query("SELECT replicate.mark_origin(0)", NO_PARAMETERS);
+	replorigin_session_origin = DoNotReplicateId;
+
+	LWLockAcquire(registry->lock, LW_EXCLUSIVE);
+	signals->served = requests;
+	signals->lsn = XactLastCommitEnd;
+	signals->committed_at = GetCurrentTransactionStopTimestamp();
+	LWLockRelease(registry->lock);
+	ConditionVariableBroadcast(&registry->changed);
+}
+
+/* Returns the token's position once the manager has committed it.  The caller holds the lock. */
+static XLogRecPtr
+obtain_token(uint64 *ticket, Trace *trace)
+{
+	Worker *manager = registry_find((WorkerKey){MyDatabaseId, WORKER_MANAGER, 0});
+
+	if (manager == NULL)
+		return InvalidXLogRecPtr;
+	if (*ticket == 0)
+	{
+		*ticket = ++manager->trace.requests;
+		registry_wake(WORKER_MANAGER);
+	}
+	if (manager->trace.served < *ticket)
+		return InvalidXLogRecPtr;
+	trace->committed_at = manager->trace.committed_at;
+	return manager->trace.lsn;
+}
+
+/* Notes where the token has got to, and says if that is everywhere.  The caller holds the lock. */
+static bool
+observe(XLogRecPtr token, const List *subscriptions, Trace *trace)
+{
+	Worker *capture = registry_find((WorkerKey){MyDatabaseId, WORKER_CAPTURE, 0});
+	TimestampTz now = GetCurrentTimestamp();
+	bool has_arrived = true;
+
+	for (int i = 0; i < list_length(subscriptions); i++)
+	{
+		Worker *agent = registry_find(
+			(WorkerKey){MyDatabaseId, WORKER_AGENT, (int32) list_nth_oid(subscriptions, i)});
+
+		if (trace->delivered_at[i] == 0 && agent != NULL &&
+			pg_atomic_read_u64(&agent->agent.applied_lsn) >= token)
+			trace->delivered_at[i] = now;
+		has_arrived &= trace->delivered_at[i] != 0;
+	}
+	if (trace->queued_at == 0 && capture != NULL &&
+		pg_atomic_read_u64(&capture->capture.head_lsn) >= token)
+		trace->queued_at = now;
+	return has_arrived && trace->queued_at != 0;
+}
+
+Trace
+trace_follow_token(const List *subscriptions, TimestampTz deadline)
+{
+	Trace trace = {.delivered_at = palloc0(list_length(subscriptions) * sizeof(TimestampTz))};
+	XLogRecPtr token = InvalidXLogRecPtr;
+	uint64 ticket = 0;
+	bool has_arrived = false;
+
+	registry_require();
+	while (!has_arrived && GetCurrentTimestamp() < deadline)
+	{
+		ConditionVariableTimedSleep(&registry->changed, RECHECK_MS,
+									wait_event_for(WAIT_FOR_WORKERS));
+		LWLockAcquire(registry->lock, LW_EXCLUSIVE);
+		if (XLogRecPtrIsInvalid(token))
+			token = obtain_token(&ticket, &trace);
+		has_arrived = !XLogRecPtrIsInvalid(token) && observe(token, subscriptions, &trace);
+		LWLockRelease(registry->lock);
+	}
+	ConditionVariableCancelSleep();
+	return trace;
+}
