@@ -5,17 +5,14 @@
 SELECT format('%s(%s) -> %s', proname, pg_get_function_arguments(oid), pg_get_function_result(oid))
   FROM pg_proc
  WHERE pronamespace = 'replicate'::regnamespace
-   AND (proname ~ '^(add|create|alter|drop|pause|resume)_(publication|article|subscription|capture)$'
-        OR proname IN ('wait_for_sync', 'check_setup', 'adopt', 'validate', 'diff', 'resync',
-                       'reinitialize'))
+   AND obj_description(oid, 'pg_proc') IS NOT NULL
  ORDER BY proname;
 
 SELECT format('%s(%s)', relname,
               string_agg(attname || ' ' || format_type(atttypid, NULL), ', ' ORDER BY attnum))
   FROM pg_class c JOIN pg_attribute ON attrelid = c.oid AND attnum > 0
  WHERE relnamespace = 'replicate'::regnamespace
-   AND relname IN ('articles', 'capture_status', 'conflicts', 'progress', 'publications', 'status',
-                   'subscriptions', 'validations')
+   AND obj_description(c.oid, 'pg_class') IS NOT NULL
  GROUP BY relname
  ORDER BY relname;
 

@@ -112,9 +112,15 @@ mend_one_table(Audit *audit, Comparison *comparison, void *argument)
 {
 	FunctionCallInfo fcinfo = argument;
 	Mend mend = {comparison, audit->writer, PG_GETARG_INT32(4), audit_hold_delivery, audit};
+	const Route *route = destination_route(audit->writer, RelationGetRelid(comparison->relation));
 
 	compare_digests(comparison);
 	mend_table(&mend);
+
+	/* What the delivery of a stopped subscription's backlog has repaired */
+	mend.counts[MISMATCH_MISSING] += route->rows_restored;
+	mend.counts[MISMATCH_DIFFERENT] += route->rows_replaced;
+	mend.counts[MISMATCH_EXTRA] += route->rows_removed;
 	put_counts(fcinfo, comparison, mend.counts);
 }
 

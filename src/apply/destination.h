@@ -18,6 +18,9 @@ typedef struct Route
 	bool is_loaded;	 /* it has the rows, as of the cut */
 	bool is_retired; /* its article is gone, but changes from before that may be queued */
 	bool repairs_conflicts;
+	int64 rows_restored; /* by repairs in this session */
+	int64 rows_replaced;
+	int64 rows_removed;
 	Cut cut;
 
 	/*

@@ -48,6 +48,12 @@ repair_note_place(XLogRecPtr lsn, const Change *change)
 			TopMemoryContext, row_as_json(change->target->shape, change_key_row(change), true));
 }
 
+static Route *
+route_of(const Repair *repair)
+{
+	return destination_route(repair->destination, repair->target->shape->relid);
+}
+
 static char *
 describe_change(const Change *change)
 {
@@ -91,7 +97,7 @@ declare_conflict(const Repair *repair, const char *kind, const char *what, Row k
 						 "repaired"};
 	const char *doing;
 
-	if (destination_route(repair->destination, shape->relid)->repairs_conflicts)
+	if (route_of(repair)->repairs_conflicts)
 	{
 		conflict_record_repair(repair->destination, &conflict);
 		return;
@@ -145,9 +151,7 @@ borrow_row(const Repair *repair, Row key_row)
 	Row row = source_fetch_row(shape, key_row);
 
 	if (row != NULL)
-		position_store_loan(repair->destination,
-							destination_route(repair->destination, shape->relid),
-							repair->transaction->lsn);
+		position_store_loan(repair->destination, route_of(repair), repair->transaction->lsn);
 	return row;
 }
 
@@ -170,6 +174,7 @@ turn_into_insert(Repair *repair)
 		row_overlay(change->new_row, shape->ncolumns, values);
 		change->new_row = row_join(values, shape->ncolumns);
 	}
+	route_of(repair)->rows_restored++;
 	*change = (Change){repair->target, NULL, change->new_row, OPERATION_INSERT, true};
 	return true;
 }
@@ -224,6 +229,8 @@ displace(const Repair *repair, const RemoteRows *rows, int row, const char *why)
 	declare_conflict(repair, "unique_violation", why, key_row, remote_row_to_json(rows, row));
 	current = repair->target->shape->identity == IDENTITY_KEY ? borrow_row(repair, key_row) : NULL;
 	make_change(repair, current ? OPERATION_UPDATE : OPERATION_DELETE, key_row, current);
+	route_of(repair)->rows_replaced += current != NULL;
+	route_of(repair)->rows_removed += current == NULL;
 }
 
 /* If this does not help, the constraint is one that the publisher lacks. */
@@ -263,6 +270,7 @@ repair_collision(Repair *repair, RemoteFailure *failure)
 	}
 	declare_conflict(repair, "insert_exists", "a row with that key exists", change->new_row,
 					 occupant);
+	route_of(repair)->rows_replaced++;
 	if (change->operation == OPERATION_INSERT)
 		change->operation = OPERATION_UPDATE;
 	else

@@ -97,11 +97,11 @@ SELECT s.id, d.rows AS drift, k.count AS skipped, first.problem, first.advice, f
        SELECT count(DISTINCT lsn), sum(commands) FROM replicate.skip_log
         WHERE subscription_id = s.id AND applied_at IS NULL) k
   LEFT JOIN LATERAL (
-       SELECT 1, format('the subscriber is incomplete: %s skipped commands have not been made good', k.sum), NULL,
+       SELECT 1, format('the subscriber is incomplete; skipped commands that are not made good: %s', k.sum), NULL,
               format('SELECT * FROM replicate.apply_skipped(%L);', s.name)
         WHERE k.count > 0
        UNION ALL
-       SELECT 2, format('validation found %s differing rows in %s', d.rows, array_to_string(d.tables, ', ')), NULL,
+       SELECT 2, format('validation found drift in %s; rows that differ: %s', array_to_string(d.tables, ', '), d.rows), NULL,
               format('SELECT * FROM replicate.resync(%L, tables => %L);', s.name, d.tables)
         WHERE d.rows > 0
        UNION ALL

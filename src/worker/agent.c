@@ -134,6 +134,17 @@ make_durable(Agent *agent)
 }
 
 static void
+publish_position(const Destination *destination)
+{
+	AgentSignals *signals = &my_worker->agent;
+
+	if (pg_atomic_read_u64(&signals->applied_lsn) == destination->position.lsn)
+		return;
+	pg_atomic_write_u64(&signals->applied_at, GetCurrentTimestamp());
+	pg_atomic_exchange_u64(&signals->applied_lsn, destination->position.lsn);
+}
+
+static void
 note_health(Agent *agent)
 {
 	if (agent->subscription->has_error)
@@ -170,7 +181,7 @@ agent_start(Agent *agent)
 	establish_position(agent);
 	if (!agent->is_loader)
 	{
-		pg_atomic_write_u64(&my_worker->agent.applied_lsn, agent->destination->position.lsn);
+		publish_position(agent->destination);
 		make_durable(agent);
 
 		/* Once rows are loaded, a crash must not make the next agent start afresh. */
@@ -222,6 +233,8 @@ agent_step(Agent *agent, XLogRecPtr *shown)
 	is_busy = applier_step(agent->applier, head);
 	if (!is_busy || destination->position.lsn != before)
 		note_health(agent);
+	if (!agent->is_loader)
+		publish_position(destination);
 	*shown = destination->position.lsn;
 	if (!is_busy)
 		*shown = Max(*shown, reader->held_until != 0 ? reader->held_lsn - 1 : agent->queued);
@@ -311,7 +324,7 @@ attend(Agent *agent, XLogRecPtr shown)
 		else if (durability_timeout(agent) == 0)
 			make_durable(agent);
 	}
-	pg_atomic_write_u64(&signals->applied_lsn, destination->position.lsn);
+	publish_position(destination);
 	if (agent->is_ready && !destination->has_conflicts)
 		pg_atomic_write_u64(&signals->synced_lsn, shown);
 	ConditionVariableBroadcast(&registry->changed);

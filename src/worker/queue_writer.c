@@ -91,10 +91,12 @@ announce(const QueueWriter *writer, XLogRecPtr decoded_lsn)
 	CaptureSignals *signals = &my_worker->capture;
 	XLogRecPtr previous = pg_atomic_read_u64(&signals->queued_lsn);
 	XLogRecPtr queued = Max(previous, Max(decoded_lsn, writer->watermark));
-	bool has_changes =
-		pg_atomic_exchange_u64(&signals->head_lsn, writer->head.lsn) != writer->head.lsn;
+	bool has_changes = pg_atomic_read_u64(&signals->head_lsn) != writer->head.lsn;
 
-	/* Agents read these in the opposite order. */
+	/* Others read these in the opposite order. */
+	if (has_changes)
+		pg_atomic_write_u64(&signals->head_at, GetCurrentTimestamp());
+	pg_atomic_exchange_u64(&signals->head_lsn, writer->head.lsn);
 	pg_atomic_exchange_u64(&signals->queued_lsn, queued);
 	if (has_changes || previous < pg_atomic_read_u64(&signals->awaited_lsn))
 	{

@@ -68,6 +68,8 @@ reset_worker(Worker *worker, WorkerKey key)
 	pg_atomic_init_u64(&worker->capture.head_lsn, InvalidXLogRecPtr);
 	pg_atomic_init_u64(&worker->capture.caught_up_at, 0);
 	pg_atomic_init_u64(&worker->agent.applied_lsn, InvalidXLogRecPtr);
+	pg_atomic_init_u64(&worker->capture.head_at, 0);
+	pg_atomic_init_u64(&worker->agent.applied_at, 0);
 	pg_atomic_init_u64(&worker->agent.synced_lsn, InvalidXLogRecPtr);
 	pg_atomic_init_u64(&worker->agent.conflict_requests, 0);
 	pg_atomic_init_u64(&worker->agent.conflict_fetches, 0);

@@ -40,6 +40,7 @@ typedef struct CaptureSignals
 	pg_atomic_uint64 awaited_lsn;  /* agents must hear when queued_lsn gets here */
 	pg_atomic_uint64 queued_lsn;   /* every commit up to here is in the queue */
 	pg_atomic_uint64 head_lsn;	   /* the last of those */
+	pg_atomic_uint64 head_at;	   /* when it was queued */
 	pg_atomic_uint64 caught_up_at; /* when the log reader last saw the end of WAL */
 	Latch *volatile log_reader;	   /* NULL while commits need not wake it */
 } CaptureSignals;
@@ -47,6 +48,7 @@ typedef struct CaptureSignals
 typedef struct AgentSignals
 {
 	pg_atomic_uint64 applied_lsn; /* the subscriber's position */
+	pg_atomic_uint64 applied_at;  /* when it got there */
 	pg_atomic_uint64 synced_lsn;  /* it is initialized and shows every commit up to here */
 	pg_atomic_uint64 conflict_requests;
 	pg_atomic_uint64 conflict_fetches; /* the requests that have been met */

@@ -69,7 +69,6 @@ static bool
 observe(XLogRecPtr token, const List *subscriptions, Trace *trace)
 {
 	Worker *capture = registry_find((WorkerKey){MyDatabaseId, WORKER_CAPTURE, 0});
-	TimestampTz now = GetCurrentTimestamp();
 	bool has_arrived = true;
 
 	for (int i = 0; i < list_length(subscriptions); i++)
@@ -79,12 +78,17 @@ observe(XLogRecPtr token, const List *subscriptions, Trace *trace)
 
 		if (trace->delivered_at[i] == 0 && agent != NULL &&
 			pg_atomic_read_u64(&agent->agent.applied_lsn) >= token)
-			trace->delivered_at[i] = now;
+			trace->delivered_at[i] = (TimestampTz) pg_atomic_read_u64(&agent->agent.applied_at);
 		has_arrived &= trace->delivered_at[i] != 0;
 	}
 	if (trace->queued_at == 0 && capture != NULL &&
 		pg_atomic_read_u64(&capture->capture.head_lsn) >= token)
-		trace->queued_at = now;
+		trace->queued_at = (TimestampTz) pg_atomic_read_u64(&capture->capture.head_at);
+
+	/* A later transaction may have been queued before we looked. */
+	for (int i = 0; i < list_length(subscriptions); i++)
+		if (trace->delivered_at[i] != 0)
+			trace->queued_at = Min(trace->queued_at, trace->delivered_at[i]);
 	return has_arrived && trace->queued_at != 0;
 }
 
