@@ -29,6 +29,23 @@ describe_trouble(const Worker *worker)
 	return worker->pid == 0 && worker->delay_ms >= FAILING_DELAY_MS ? "failing" : "";
 }
 
+/* An agent that is well also speaks for its subscription's other workers. */
+static const char *
+describe_troubles(const Worker *worker)
+{
+	const char *trouble = describe_trouble(worker);
+
+	for (WorkerKind kind = WORKER_LOADER; kind <= WORKER_VALIDATOR && trouble[0] == '\0'; kind++)
+	{
+		const Worker *helper =
+			registry_find((WorkerKey){MyDatabaseId, kind, worker->key.subscription});
+
+		if (helper != NULL)
+			trouble = describe_trouble(helper);
+	}
+	return trouble;
+}
+
 /* Of a subscription's agent, or of capture if the argument is zero. */
 Datum
 replicate_worker_report(PG_FUNCTION_ARGS)
@@ -48,15 +65,13 @@ replicate_worker_report(PG_FUNCTION_ARGS)
 		worker = registry_find((WorkerKey){MyDatabaseId, WORKER_MANAGER, 0});
 	if (worker != NULL)
 	{
-		Worker *loader = registry_find((WorkerKey){MyDatabaseId, WORKER_LOADER, subscription});
 		MeterReading reading = meter_read(&worker->meter);
 		CaptureSignals *capture = &worker->capture;
 		XLogRecPtr queued = pg_atomic_read_u64(&capture->queued_lsn);
 
 		report_add(&report, Int32GetDatum(worker->pid),
 				   worker->pid != 0 && worker->key.kind == key.kind);
-		report_add_text(&report,
-						describe_trouble(loader != NULL && worker->pid != 0 ? loader : worker));
+		report_add_text(&report, describe_troubles(worker));
 		report_add_unless_zero(
 			&report, subscription != 0 ? pg_atomic_read_u64(&worker->agent.applied_lsn) : queued);
 		report_add_unless_zero(&report, pg_atomic_read_u64(&capture->caught_up_at));

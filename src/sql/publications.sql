@@ -62,7 +62,7 @@ DECLARE
 BEGIN
     PERFORM replicate.require_name('publication', name);
     PERFORM replicate.require_choice('kind', kind, 'transactional');
-    PERFORM replicate.require_publisher(new_agents => 0);
+    PERFORM replicate.require_publisher(more => 0);
     PERFORM replicate.begin_administration();
     IF EXISTS (SELECT FROM replicate.publication_settings p WHERE p.name = name) THEN
         PERFORM replicate.fail('duplicate_object', format('publication "%s" already exists', name),
@@ -134,6 +134,7 @@ COMMENT ON FUNCTION replicate.add_article IS
 CREATE FUNCTION replicate.check_new_articles(subscription int, after_article bigint) RETURNS void
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
+    PERFORM replicate.require_publisher(more => 1);
     PERFORM replicate.require_distinct_targets(subscription);
     PERFORM replicate.check_subscription(subscription, after_article)
       WHERE NOT EXISTS (SELECT FROM replicate.server_fault);

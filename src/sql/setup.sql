@@ -2,11 +2,10 @@
 
 CREATE TYPE replicate.finding AS (item text, ok boolean, code text, problem text, fix text);
 
--- Counts this database's manager, log reader and queue writer, an agent for each subscription,
--- and one for a loader or validator to take turns in.
-CREATE FUNCTION replicate.workers_needed(new_agents int) RETURNS bigint
+-- Counts this database's manager, log reader and queue writer, and an agent for each subscription.
+CREATE FUNCTION replicate.workers_needed(more int) RETURNS bigint
 LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
-    SELECT 1 + 3 + new_agents + (SELECT count(*) FROM replicate.subscription_settings) + 1
+    SELECT 1 + 3 + more + (SELECT count(*) FROM replicate.subscription_settings)
            + coalesce(sum(CASE WHEN backend_type = 'replicate queue writer' THEN 3
                                WHEN backend_type = 'replicate agent' THEN 1
                                WHEN backend_type LIKE 'replicate %' THEN 0
@@ -22,11 +21,11 @@ CREATE FUNCTION replicate.slot_name() RETURNS name
 LANGUAGE sql STABLE
 RETURN (SELECT 'replicate_' || oid FROM pg_catalog.pg_database WHERE datname = current_database());
 
-CREATE FUNCTION replicate.publisher_findings(new_agents int) RETURNS SETOF replicate.finding
+CREATE FUNCTION replicate.publisher_findings(more int) RETURNS SETOF replicate.finding
 LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
     SELECT item, ok, code, problem,
            format('Run ALTER SYSTEM SET %s = %s; and restart the server.', item, value)
-      FROM replicate.workers_needed(new_agents) workers,
+      FROM replicate.workers_needed(more) workers,
            (SELECT count(*) + 1 FROM pg_replication_slots
              WHERE slot_name <> replicate.slot_name()) s(slots),
            LATERAL (VALUES
@@ -85,9 +84,9 @@ LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
            ) v
 $$;
 
-CREATE FUNCTION replicate.require_publisher(new_agents int) RETURNS void
+CREATE FUNCTION replicate.require_publisher(more int) RETURNS void
 LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
-    SELECT replicate.fail(code, problem, fix) FROM replicate.publisher_findings(new_agents) WHERE NOT ok
+    SELECT replicate.fail(code, problem, fix) FROM replicate.publisher_findings(more) WHERE NOT ok
 $$;
 
 CREATE FUNCTION replicate.require_subscriber(dsn text) RETURNS void

@@ -60,6 +60,7 @@ BEGIN
                            'Pass an interval such as ''1 hour'', or ''0'' to turn it off.')
        FROM (VALUES ('validate_every', validate_every), ('apply_delay', apply_delay)) v(option, value)
       WHERE value NOT BETWEEN interval '0' AND interval '100 years';
+    PERFORM replicate.require_publisher(more => 1) WHERE validate_every > interval '0';
     UPDATE replicate.subscription_settings s
        SET on_conflict = coalesce(on_conflict, s.on_conflict),
            validate_every = nullif(coalesce(validate_every, s.validate_every), interval '0'),
@@ -117,7 +118,7 @@ BEGIN
         PERFORM replicate.fail('duplicate_object', format('subscription "%s" already exists', name),
                                'Choose another name, or drop it first.');
     END IF;
-    PERFORM replicate.require_publisher(new_agents => 1);
+    PERFORM replicate.require_publisher(more => 1);
     PERFORM replicate.require_original();
     PERFORM replicate.require_readable(source);
 
