@@ -9,6 +9,7 @@ import shutil
 import signal
 import socket
 import subprocess
+import sys
 import tempfile
 import time
 from collections.abc import Callable
@@ -83,6 +84,18 @@ def wait_until(what: str, holds: Callable[[], object], seconds: float = 120, ste
         if time.monotonic() > deadline:
             raise TimeoutError(f"waited {seconds} s for {what}")
         time.sleep(step)
+
+
+def timed(action: Callable[[], object]) -> float:
+    began = time.monotonic()
+    action()
+    return time.monotonic() - began
+
+
+def judge(goals: dict[str, bool], must_meet: bool) -> None:
+    for goal, met in goals.items():
+        print(f"{'met' if met else 'missed':6} {goal}")
+    sys.exit(must_meet and not all(goals.values()))
 
 
 class Server:

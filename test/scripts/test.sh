@@ -54,6 +54,9 @@ done
 want perl command -v prove
 want libipc-run-perl perl -MIPC::Run -e1
 want postgresql-server-dev-MAJOR tap_modules
+# Its service does not start, for want of a configuration file, which the package does not bring.
+[[ ${tap[*]} != *_monitoring.pl* ]] ||
+	want prometheus-sql-exporter command -v prometheus-sql-exporter
 enter_sandbox
 PG_REGRESS=$(dirname "$("$PG_CONFIG" --pgxs)")/../test/regress/pg_regress
 export PG_REGRESS

@@ -7,7 +7,9 @@ use warnings FATAL => 'all';
 use Exporter 'import';
 use Test::More;
 
-our @EXPORT = qw(drift_call drift resync_call resync is_mended row_versions in_background);
+our @EXPORT = qw(
+  drift_call drift resync_call resync make_good_call make_good is_mended row_versions in_background
+);
 
 sub _summary_call
 {
@@ -43,6 +45,19 @@ sub resync
 {
 	my ($pub, @arguments) = @_;
 	return $pub->sql(resync_call(@arguments));
+}
+
+sub make_good_call
+{
+	my (@arguments) = @_;
+	return _summary_call('apply_skipped', 'inserted, deleted, updated', @arguments);
+}
+
+# Calls apply_skipped, and returns the same as resync().
+sub make_good
+{
+	my ($pub, @arguments) = @_;
+	return $pub->sql(make_good_call(@arguments));
 }
 
 # Tests that the subscriber holds the publisher's rows, and that no repair in delivery had to help.
