@@ -7,7 +7,7 @@ use warnings FATAL => 'all';
 use Exporter 'import';
 use Replicate::Wait qw(wait_until);
 
-our @EXPORT = qw(enqueue pending bulk_rows bulk_load block_bulk_load);
+our @EXPORT = qw(enqueue pending $BULK_ROWS bulk_load block_bulk_load);
 
 # Commits each script as one transaction, and returns their LSNs. Delivery must be held up.
 sub enqueue
@@ -31,7 +31,7 @@ sub pending
 	return $pub->sql("SELECT $columns FROM replicate.pending_transactions('s')");
 }
 
-sub bulk_rows { return 25_000; }
+our $BULK_ROWS = 25_000;
 
 # Fills a table of (id, text) with more than two batches of delivery, all in line.
 sub bulk_load
@@ -40,14 +40,14 @@ sub bulk_load
 
 	return sprintf
 	  'INSERT INTO %s SELECT g, repeat(md5(g::text), 32) FROM generate_series(1, %d) g',
-	  $table, bulk_rows;
+	  $table, $BULK_ROWS;
 }
 
 # Returns a session for which the last row of such a load waits.
 sub block_bulk_load
 {
 	my ($sub, $table) = @_;
-	return $sub->session(sprintf 'BEGIN; INSERT INTO %s VALUES (%d)', $table, bulk_rows);
+	return $sub->session(sprintf 'BEGIN; INSERT INTO %s VALUES (%d)', $table, $BULK_ROWS);
 }
 
 1;
