@@ -112,7 +112,7 @@ for my $listing ("pending_transactions('s')", "browse_commands('$large')")
 # The statements alone must bring a subscriber up to date.
 for my $case (
 	qw(builtin_types full_identity_duplicates generated_columns identity_always quoted_identifiers
-	text_and_bytes toast_unchanged))
+	text_and_bytes toast_unchanged truncate_cascade user_types))
 {
 	my ($setup, $changes) = split /^-- \@changes$/m, slurp_file("test/cases/$case.sql");
 
