@@ -14,7 +14,7 @@ SCRIPT_PARTS = $(addprefix $(top)src/sql/, \
 	tables.sql queue.sql internal.sql history.sql \
 	$(sort $(patsubst $(top)src/sql/%,%,$(wildcard $(top)src/sql/script/*.sql))) \
 	setup.sql names.sql articles.sql publications.sql views.sql status.sql subscriptions.sql capture.sql \
-	validation.sql resync.sql browse.sql skip.sql privileges.sql)
+	validation.sql retrieve.sql resync.sql browse.sql skip.sql privileges.sql)
 
 PG_CPPFLAGS = -I$(top)src -I$(libpq_srcdir)
 SHLIB_LINK_INTERNAL = $(libpq)

@@ -18,6 +18,7 @@
 #include "sync/skipped.h"
 #include "worker/audit.h"
 
+PG_FUNCTION_INFO_V1(replicate_check_tables);
 PG_FUNCTION_INFO_V1(replicate_compare_tables);
 PG_FUNCTION_INFO_V1(replicate_list_differences);
 PG_FUNCTION_INFO_V1(replicate_mend_tables);
@@ -35,6 +36,13 @@ begin_call(FunctionCallInfo fcinfo, const char *operation)
 	request.condition = PG_ARGISNULL(2) ? NULL : PG_GETARG_STRING(2);
 	request.search_path = PG_ARGISNULL(3) ? "" : PG_GETARG_STRING(3);
 	return request;
+}
+
+Datum
+replicate_check_tables(PG_FUNCTION_ARGS)
+{
+	audit_run(begin_call(fcinfo, "validation"), NULL, NULL);
+	return (Datum) 0;
 }
 
 /* counts is by MismatchKind, or NULL. */
@@ -135,10 +143,18 @@ replicate_mend_tables(PG_FUNCTION_ARGS)
 	return (Datum) 0;
 }
 
+typedef struct SkippedCall
+{
+	FunctionCallInfo fcinfo;
+	MemoryContext context;
+	List *left_over; /* tables that could not be mended by the transaction's keys */
+} SkippedCall;
+
 static void
 mend_skipped_table(Audit *audit, Comparison *comparison, void *argument)
 {
-	FunctionCallInfo fcinfo = argument;
+	SkippedCall *call = argument;
+	FunctionCallInfo fcinfo = call->fcinfo;
 	Mend mend = {comparison, audit->writer, PG_GETARG_INT32(4), audit_hold_delivery, audit};
 	XLogRecPtr lsn = PG_GETARG_LSN(5);
 
@@ -148,21 +164,29 @@ mend_skipped_table(Audit *audit, Comparison *comparison, void *argument)
 			errmsg("delivery has not got past transaction %X/%X yet", LSN_FORMAT_ARGS(lsn)),
 			errhint(
 				"The subscription may be paused or delayed; replicate.status says what it waits for."));
+	compare_end_reading(audit->reader);
 	if (!skipped_mend_keys(&mend, lsn))
 	{
-		compare_digests(comparison);
-		mend_table(&mend);
+		MemoryContext caller = MemoryContextSwitchTo(call->context);
+
+		call->left_over = lappend_oid(call->left_over, RelationGetRelid(comparison->relation));
+		MemoryContextSwitchTo(caller);
 	}
 	put_counts(fcinfo, comparison, mend.counts);
 }
 
+/* A table may be reported twice. */
 Datum
 replicate_mend_skipped(PG_FUNCTION_ARGS)
 {
 	AuditRequest request = begin_call(fcinfo, "resync");
+	SkippedCall call = {fcinfo, CurrentMemoryContext};
 
 	request.writes = true;
-	audit_run(request, mend_skipped_table, fcinfo);
+	audit_run(request, mend_skipped_table, &call);
+	request.relids = call.left_over;
+	if (request.relids != NIL)
+		audit_run(request, mend_one_table, fcinfo);
 	return (Datum) 0;
 }
 
@@ -183,6 +207,9 @@ retrieve_one_table(Audit *audit, Comparison *comparison, void *argument)
 Datum
 replicate_retrieve_tables(PG_FUNCTION_ARGS)
 {
-	audit_run(begin_call(fcinfo, "resync"), retrieve_one_table, fcinfo);
+	AuditRequest request = begin_call(fcinfo, "resync");
+
+	request.writes_here = true;
+	audit_run(request, retrieve_one_table, fcinfo);
 	return (Datum) 0;
 }

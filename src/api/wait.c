@@ -58,7 +58,8 @@ replicate_take_trusted_cut(PG_FUNCTION_ARGS)
 		await_capture(InvalidXLogRecPtr + 1, deadline);
 	if (!queue_read_head(&head))
 		PG_RETURN_NULL();
-	cut_await_writers(api_oid_list(PG_GETARG_ARRAYTYPE_P(0)));
+	if (cut_has_writers(api_oid_list(PG_GETARG_ARRAYTYPE_P(0))))
+		PG_RETURN_NULL();
 	UnregisterSnapshot(cut_take(&cut));
 	report_add_unless_zero(&report, head.last.lsn);
 	report_add_unless_zero(&report, cut.lsn);

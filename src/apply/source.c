@@ -35,7 +35,11 @@ init_scan_key(ScanKey key, Relation relation, Relation index, int position,
 		column++;
 	value = row_value_at(key_row, column);
 	if (value.size < 0)
-		bytes_report_damage();
+		ereport(
+			ERROR, errcode(ERRCODE_NOT_NULL_VIOLATION),
+			errmsg("table %s has a row without a key on the subscriber", encoder->shape->name),
+			errhint("Delete the rows in which column \"%s\" is null there, and make it NOT NULL.",
+					encoder->shape->columns[column].name));
 	ScanKeyEntryInitialize(
 		key, 0, attnum, BTEqualStrategyNumber, InvalidOid, index->rd_indcollation[position],
 		get_opcode(equality),

@@ -26,6 +26,7 @@ typedef struct Rows
 
 extern bool catalog_begin(void);
 extern void catalog_end(bool began);
+extern void catalog_in_subtransaction(void (*work)(void *), void *argument, bool keep);
 extern bool catalog_is_installed(void);
 extern Oid catalog_relid(const char *table);
 extern Rows *catalog_query(const char *sql, int nparameters, const char *const *parameters);

@@ -102,6 +102,7 @@ shape_of_relation(Relation relation, List *publications, AttrNumber *attnums)
 		column->binary_type =
 			value_binary_type(getBaseTypeAndTypmod(attribute->atttypid, &column->typmod));
 		column->is_generated = attribute->attgenerated != '\0';
+		column->is_always_identity = attribute->attidentity == ATTRIBUTE_IDENTITY_ALWAYS;
 		column->is_key = key == NULL || bms_is_member(attribute->attnum, key);
 	}
 	return shape;
@@ -131,6 +132,7 @@ shape_encode(const Shape *shape)
 		bytes_put32(&out, column->typmod);
 		bytes_put8(&out, column->is_key);
 		bytes_put8(&out, column->is_generated);
+		bytes_put8(&out, column->is_always_identity);
 	}
 	return bytes_of(&out);
 }
@@ -168,6 +170,7 @@ shape_decode(Bytes encoded)
 		column->typmod = (int32) bytes_take32(&encoded);
 		column->is_key = bytes_take8(&encoded) != 0;
 		column->is_generated = bytes_take8(&encoded) != 0;
+		column->is_always_identity = bytes_take8(&encoded) != 0;
 		if (column->binary_type != value_binary_type(column->binary_type))
 			bytes_report_damage();
 	}

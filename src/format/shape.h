@@ -26,6 +26,7 @@ typedef struct ShapeColumn
 	int32 typmod;		 /* of the base type */
 	bool is_key;
 	bool is_generated;
+	bool is_always_identity;
 } ShapeColumn;
 
 typedef struct Shape

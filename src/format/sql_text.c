@@ -66,8 +66,9 @@ where_clause(const Shape *shape, Row row)
 					terms->len > 0 ? terms->data : "true");
 }
 
+/* With a source, absent values come from its columns. */
 static char *
-insert_text(const Shape *shape, Row row)
+insert_text(const Shape *shape, Row row, const char *source)
 {
 	StringInfo names = makeStringInfo();
 	StringInfo values = makeStringInfo();
@@ -77,8 +78,14 @@ insert_text(const Shape *shape, Row row)
 		if (shape->columns[i].is_generated)
 			continue;
 		append_item(names, ", ", quote_identifier(shape->columns[i].name));
-		append_item(values, ", ", literal(shape, i, row));
+		append_item(values, ", ",
+					row_value_at(row, i).size == VALUE_ABSENT
+						? quote_identifier(shape->columns[i].name)
+						: literal(shape, i, row));
 	}
+	if (source != NULL)
+		return psprintf("INSERT INTO %s (%s) OVERRIDING SYSTEM VALUE SELECT %s FROM %s;",
+						shape->name, names->data, values->data, source);
 	if (names->len == 0)
 		return psprintf("INSERT INTO %s DEFAULT VALUES;", shape->name);
 	return psprintf("INSERT INTO %s (%s) OVERRIDING SYSTEM VALUE VALUES (%s);", shape->name,
@@ -100,6 +107,11 @@ update_text(const Shape *shape, const FrameChange *change)
 		bool is_same =
 			is_known && (value.size < 0 ? old.size == value.size : bytes_equal(old, value));
 
+		/* UPDATE cannot set such a column. */
+		if (shape->columns[i].is_always_identity && !is_same)
+			return psprintf("WITH old AS (DELETE FROM ONLY %s WHERE %s RETURNING *) %s",
+							shape->name, where_clause(shape, key_row),
+							insert_text(shape, change->new_row, "old"));
 		if (!shape->columns[i].is_generated && value.size != VALUE_ABSENT && !is_same)
 			append_item(assignments, ", ",
 						psprintf("%s = %s", quote_identifier(shape->columns[i].name),
@@ -119,7 +131,7 @@ sql_text_of_change(const Shape *shape, const FrameChange *change)
 	switch (change->operation)
 	{
 		case OPERATION_INSERT:
-			return insert_text(shape, change->new_row);
+			return insert_text(shape, change->new_row, NULL);
 		case OPERATION_UPDATE:
 			return update_text(shape, change);
 		case OPERATION_DELETE:

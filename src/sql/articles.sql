@@ -5,7 +5,7 @@ CREATE TRIGGER announce AFTER INSERT OR UPDATE OR DELETE ON replicate.publicatio
 ALTER TABLE replicate.publication_tables ENABLE ALWAYS TRIGGER announce;
 
 -- Takes all the locks or none, and never waits long, lest a user's DML die in a deadlock with us.
-CREATE FUNCTION replicate.lock_exclusively(tables regclass[]) RETURNS void
+CREATE FUNCTION replicate.lock_tables(tables regclass[], mode text) RETURNS void
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET lock_timeout = '100ms' AS $$
 DECLARE
     deadline CONSTANT timestamptz := clock_timestamp() + interval '1 min';
@@ -14,14 +14,14 @@ BEGIN
     LOOP
         BEGIN
             FOREACH relid IN ARRAY tables LOOP
-                EXECUTE format('LOCK TABLE ONLY %s', relid);
+                EXECUTE format('LOCK TABLE ONLY %s IN %s MODE', relid, mode);
             END LOOP;
             RETURN;
         EXCEPTION WHEN lock_not_available THEN
             IF clock_timestamp() > deadline THEN
                 PERFORM replicate.fail('lock_not_available',
-                    format('could not lock table %s to set its replica identity', relid),
-                    'Try again when no long transaction uses the table, or give it a primary key.');
+                    format('could not lock table %s in %s mode', relid, mode),
+                    'Try again when no long transaction uses the table.');
             END IF;
             PERFORM pg_sleep(0.1);
         END;
@@ -43,7 +43,7 @@ DECLARE
          ORDER BY 1);
     relid regclass;
 BEGIN
-    PERFORM replicate.lock_exclusively(keyless);
+    PERFORM replicate.lock_tables(keyless, 'ACCESS EXCLUSIVE');
     FOREACH relid IN ARRAY keyless LOOP
         EXECUTE format('ALTER TABLE ONLY %s REPLICA IDENTITY FULL', relid);
         RAISE NOTICE 'table % has no usable key, so it now has REPLICA IDENTITY FULL', relid;

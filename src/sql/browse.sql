@@ -30,7 +30,7 @@ BEGIN
     FOR named IN SELECT replicate.find_relation(n, search_path) FROM unnest(names) n LOOP
         family := ARRAY(SELECT replicate.descendants(ARRAY[named::oid]) INTERSECT SELECT unnest(touched));
         IF family = '{}' THEN
-            PERFORM replicate.fail('undefined_object', format('the transaction does not touch table %s', named),
+            PERFORM replicate.fail('undefined_object', format('the transaction does not touch table %s, or that part is skipped', named),
                                    'Its tables are listed by replicate.pending_transactions().');
         END IF;
         chosen := chosen || family;
@@ -59,7 +59,7 @@ COMMENT ON FUNCTION replicate.browse_commands IS
 
 CREATE FUNCTION replicate.follow_token(subscriptions oid[], deadline timestamptz)
 RETURNS TABLE (subscription int, committed_at timestamptz, queued_at timestamptz, delivered_at timestamptz)
-LANGUAGE c STRICT AS 'MODULE_PATHNAME', 'replicate_follow_token';
+LANGUAGE c STRICT ROWS 2 AS 'MODULE_PATHNAME', 'replicate_follow_token';
 
 CREATE FUNCTION replicate.trace(publication text, timeout interval DEFAULT '10 s')
 RETURNS TABLE (subscription text, capture_latency interval, delivery_latency interval)

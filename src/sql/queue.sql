@@ -32,6 +32,7 @@ BEGIN
     END LOOP;
 END
 $$;
+ANALYZE replicate.queue_segments;
 
 CREATE FUNCTION replicate.segment_size(number int) RETURNS bigint
 LANGUAGE sql SET search_path = pg_catalog, pg_temp

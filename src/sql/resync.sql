@@ -1,106 +1,9 @@
--- Mending a subscriber from the publisher, and the other way round.
+-- Mending a subscriber from the publisher.
 
 CREATE FUNCTION replicate.mend_tables(
     subscription int, tables oid[], condition text, search_path text, batch_size int, delivers boolean)
 RETURNS SETOF replicate.table_counts
 LANGUAGE c AS 'MODULE_PATHNAME', 'replicate_mend_tables';
-
-CREATE FUNCTION replicate.retrieve_tables(
-    subscription int, tables oid[], condition text, search_path text, overwrite boolean, remove boolean)
-RETURNS SETOF replicate.table_counts
-LANGUAGE c AS 'MODULE_PATHNAME', 'replicate_retrieve_tables';
-
--- Only the insert matters, and only to the output plugin.
-CREATE FUNCTION replicate.mark_origin(subscription int) RETURNS void
-LANGUAGE sql
-BEGIN ATOMIC
-    INSERT INTO replicate.origin_marks VALUES (subscription);
-    DELETE FROM replicate.origin_marks;
-END;
-
--- Rows come back with triggers off, and in no order, so foreign keys are checked afterwards.
-CREATE FUNCTION replicate.require_foreign_keys(tables oid[]) RETURNS void
-LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET row_security = off AS $$
-DECLARE
-    key record;
-    is_broken boolean;
-BEGIN
-    FOR key IN
-        SELECT conname, conrelid::regclass AS child, format(
-                   'SELECT EXISTS (SELECT FROM ONLY %s c WHERE num_nulls(%s) = 0 AND NOT EXISTS'
-                   ' (SELECT FROM %s%s p WHERE %s))',
-                   conrelid::regclass, string_agg(format('c.%I', ca.attname), ', '),
-                   CASE WHEN p.relkind = 'r' THEN 'ONLY ' END, confrelid::regclass,
-                   string_agg(format('p.%I OPERATOR(%s.%s) c.%I', pa.attname, oprnamespace::regnamespace,
-                                     oprname, ca.attname), ' AND ')) AS query
-          FROM pg_constraint k JOIN pg_class c ON c.oid = conrelid JOIN pg_class p ON p.oid = confrelid,
-               unnest(conkey, confkey, conpfeqop) u(child_column, parent_column, operator),
-               pg_attribute ca, pg_attribute pa, pg_operator o
-         WHERE contype = 'f' AND convalidated AND c.relkind = 'r'
-           AND (conrelid = ANY (tables) OR tables && ARRAY(SELECT replicate.descendants(ARRAY[confrelid])))
-           -- Not the parts of a key that refers to a partitioned table
-           AND NOT EXISTS (SELECT FROM pg_constraint whole
-                            WHERE whole.oid = k.conparentid AND whole.confrelid <> k.confrelid)
-           AND (ca.attrelid, ca.attnum) = (conrelid, child_column)
-           AND (pa.attrelid, pa.attnum) = (confrelid, parent_column) AND o.oid = operator
-         GROUP BY k.oid, conname, conrelid, confrelid, p.relkind
-    LOOP
-        EXECUTE key.query INTO is_broken;
-        IF is_broken THEN
-            PERFORM replicate.fail('foreign_key_violation',
-                format('the subscriber''s rows would break foreign key %I of table %s', key.conname, key.child),
-                'Resync the tables at both ends of the key together.');
-        END IF;
-    END LOOP;
-END
-$$;
-
--- Or the publisher would hand out the numbers of the rows that have come back.
-CREATE FUNCTION replicate.advance_sequences(tables oid[]) RETURNS void
-LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET row_security = off AS $$
-DECLARE
-    statement text;
-BEGIN
-    FOR statement IN
-        SELECT DISTINCT format(
-                   'SELECT setval(%1$s, reached) FROM (SELECT %2$s(%3$I) FROM ONLY %4$s) t(reached), %5$s'
-                   ' WHERE reached BETWEEN %6$s AND %7$s AND sign(reached::numeric - last_value) * %8$s >= 0',
-                   seqrelid, CASE WHEN seqincrement > 0 THEN 'max' ELSE 'min' END, attname, relid::regclass,
-                   seqrelid::regclass, seqmin, seqmax, seqincrement)
-          FROM unnest(tables) relid
-          JOIN pg_attribute a ON attrelid = relid OR attrelid IN (SELECT pg_partition_ancestors(relid))
-          JOIN pg_sequence ON seqrelid IN (
-               SELECT objid FROM pg_depend
-                WHERE classid = 'pg_class'::regclass AND (refobjid, refobjsubid) = (attrelid, attnum)
-               UNION ALL
-               SELECT refobjid FROM pg_attrdef d JOIN pg_depend ON classid = 'pg_attrdef'::regclass AND objid = d.oid
-                WHERE (adrelid, adnum) = (attrelid, attnum))
-         WHERE atttypid IN ('int2'::regtype, 'int4'::regtype, 'int8'::regtype)
-    LOOP
-        EXECUTE statement;
-    END LOOP;
-END
-$$;
-
-CREATE FUNCTION replicate.resync_publisher(
-    subscription int, tables oid[], condition text, search_path text, overwrite boolean, remove boolean)
-RETURNS SETOF replicate.table_counts
-LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
-DECLARE
-    results replicate.table_counts[];
-    written oid[];
-BEGIN
-    PERFORM replicate.require_rights(tables, privilege)
-       FROM (VALUES ('INSERT', true), ('UPDATE', overwrite), ('DELETE', remove)) v(privilege, is_needed)
-      WHERE is_needed;
-    results := ARRAY(SELECT r FROM replicate.retrieve_tables(subscription, tables, condition, search_path,
-                                                             overwrite, remove) r);
-    written := ARRAY(SELECT relid FROM unnest(results) WHERE missing + extra + different > 0);
-    PERFORM replicate.require_foreign_keys(written);
-    PERFORM replicate.advance_sequences(written);
-    RETURN QUERY SELECT * FROM unnest(results);
-END
-$$;
 
 -- is_complete says that the tables are equal now, and not only by these rows less different.
 CREATE FUNCTION replicate.reduce_drift(subscription int, results replicate.table_counts[], is_complete boolean)
@@ -161,6 +64,11 @@ DECLARE
 BEGIN
     PERFORM replicate.require_resync_options(subscription, batch_size, direction, dry_run, overwrite, remove);
     PERFORM replicate.find_subscription(subscription) WHERE subscription IS NOT NULL;
+    PERFORM FROM replicate.subscription_settings, LATERAL replicate.check_tables(
+        id, replicate.tables_to_check(publication_id, tables, exclude, search_path,
+                                      ARRAY(SELECT publication_id FROM replicate.subscription_settings)),
+        condition, path)
+      WHERE subscription IS NULL;
     FOR s IN
         SELECT id, name, stopped AND NOT paused AS is_stopped,
                ARRAY(SELECT k.id FROM replicate.skip_log k WHERE k.subscription_id = st.id) AS skips,
@@ -169,6 +77,7 @@ BEGIN
           FROM replicate.subscription_settings JOIN replicate.subscription_state st USING (id)
          WHERE name = subscription OR subscription IS NULL ORDER BY name
     LOOP
+        PERFORM replicate.lock_direction(s.id, backwards) WHERE NOT dry_run;
         IF dry_run THEN
             results := ARRAY(SELECT r FROM replicate.compare_tables(s.id, s.chosen, condition, path, false) r);
         ELSIF backwards THEN

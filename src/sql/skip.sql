@@ -109,6 +109,7 @@ BEGIN
             format('subscription "%s" has no open skip of transaction %s', subscription, lsn),
             'The skips are listed in replicate.skipped_transactions.');
     END IF;
+    PERFORM replicate.lock_direction(s.id, backwards => false);
     FOREACH skip IN ARRAY skips LOOP
         tables := replicate.choose_tables(s.publication_id, skip.relids, '{}');
         results := results || ARRAY(SELECT r FROM replicate.mend_skipped(s.id, tables, NULL, NULL, batch_size, skip.lsn) r);

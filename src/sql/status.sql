@@ -15,6 +15,7 @@ CREATE VIEW replicate.worker_troubles (trouble, problem, hint) AS
 VALUES ('starved', 'no background worker is free', 'Raise max_worker_processes and restart the server.'),
        ('failing', 'a background worker keeps exiting', 'The server log has the cause.');
 
+-- The planner must know that this is one row, or its estimates make it compile the views below.
 CREATE VIEW replicate.capture_health AS
 SELECT CASE WHEN paused THEN 'paused'
             WHEN NOT EXISTS (SELECT FROM replicate.publication_settings) THEN 'idle'
@@ -26,7 +27,8 @@ SELECT CASE WHEN paused THEN 'paused'
        CASE WHEN w.is_behind THEN w.caught_up_at END AS behind_since,
        coalesce(s.last_error, t.problem) AS last_error, coalesce(s.hint, t.hint) AS hint
   FROM replicate.capture_settings, replicate.capture_state s,
-       replicate.worker_report(0) w LEFT JOIN replicate.worker_troubles t USING (trouble);
+       replicate.worker_report(0) w LEFT JOIN replicate.worker_troubles t USING (trouble)
+ LIMIT 1;
 
 CREATE VIEW replicate.capture_status AS
 SELECT h.state, slot.slot_name, h.captured_lsn,
@@ -36,7 +38,8 @@ SELECT h.state, slot.slot_name, h.captured_lsn,
        h.last_error,
        CASE WHEN h.state = 'paused' THEN 'SELECT replicate.resume_capture();' ELSE h.hint END AS hint
   FROM replicate.capture_health h
-  LEFT JOIN pg_catalog.pg_replication_slots slot ON slot.slot_name = replicate.slot_name();
+  LEFT JOIN pg_catalog.pg_replication_slots slot ON slot.slot_name = replicate.slot_name()
+ LIMIT 1;
 COMMENT ON VIEW replicate.capture_status IS 'The state of this database''s log reader and queue.';
 
 -- The first fault in the order of what must be mended first.

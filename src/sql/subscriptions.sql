@@ -83,8 +83,8 @@ BEGIN
             (SELECT NOT paused FROM replicate.capture_settings)) c;
     END IF;
     IF head IS NULL THEN
-        RAISE NOTICE 'the tables are not being captured yet, so the subscriber will be verified after all'
-            USING HINT = 'To avoid that, commit the publication first.';
+        RAISE NOTICE 'the tables are being written or not yet captured, so the subscriber will be verified after all'
+            USING HINT = 'To avoid that, commit the publication first, and subscribe while nobody writes.';
     END IF;
 END
 $$;

@@ -182,3 +182,8 @@ CREATE TABLE replicate.skip_log (
     applied_at      timestamptz
 );
 CREATE INDEX ON replicate.skip_log (subscription_id, lsn);
+
+-- These stay too small for autovacuum to look at, and the planner would take them for ten pages each.
+ANALYZE replicate.capture_state, replicate.capture_settings, replicate.publication_settings,
+    replicate.publication_tables, replicate.subscription_settings, replicate.subscription_state,
+    replicate.dropped_subscriptions, replicate.table_drift, replicate.requested_checks, replicate.skip_log;

@@ -3,6 +3,11 @@
 CREATE TYPE replicate.table_counts AS (
     relid oid, publisher_rows bigint, subscriber_rows bigint, missing bigint, extra bigint, different bigint);
 
+-- Returns nothing, but raises what a comparison would before it begins.
+CREATE FUNCTION replicate.check_tables(subscription int, tables oid[], condition text, search_path text)
+RETURNS SETOF replicate.table_counts
+LANGUAGE c AS 'MODULE_PATHNAME', 'replicate_check_tables';
+
 CREATE FUNCTION replicate.compare_tables(
     subscription int, tables oid[], condition text, search_path text, only_counts boolean)
 RETURNS SETOF replicate.table_counts

@@ -27,7 +27,6 @@ enum
 {
 	LISTED_IDENTITY,
 	LISTED_HASH,
-	LISTED_BUCKET,
 	LISTED_CTID,
 	LISTED_KEY
 };
@@ -55,6 +54,7 @@ struct Listing
 {
 	const Comparison *comparison;
 	Remote *remote;
+	char *name;		   /* of the subscriber's cursor */
 	Cursor cursors[2]; /* by Side */
 };
 
@@ -72,6 +72,13 @@ compare_begin_reading(Destination *destination, Oid relid)
 				 destination_route(destination, relid)->target->relation));
 }
 
+/* May be called again.  A listing that is open stays so. */
+void
+compare_end_reading(Destination *destination)
+{
+	destination_commit(destination);
+}
+
 /* The caller has locked the table.  condition is SQL on "t". */
 Comparison *
 compare_begin(Relation relation, Views views, const char *condition)
@@ -84,6 +91,7 @@ compare_begin(Relation relation, Views views, const char *condition)
 		row_create_encoder(relation, capture_publications_of(RelationGetRelid(relation)));
 	comparison->shape = shape_encode(comparison->encoder->shape);
 	comparison->views = views;
+	comparison->lists_keys = true;
 	digest->target = destination_target(views.destination, comparison->shape);
 	digest->condition = condition;
 	digest->converts_text =
@@ -94,7 +102,7 @@ compare_begin(Relation relation, Views views, const char *condition)
 static Portal
 open_here(const char *sql, Snapshot snapshot)
 {
-	SavedRole saved = role_assume_reader(GetUserId(), query_settings);
+	SavedRole saved = role_assume_reader(GetOuterUserId(), query_settings);
 	Portal portal = catalog_open_cursor(sql, snapshot);
 
 	role_restore(saved);
@@ -104,7 +112,7 @@ open_here(const char *sql, Snapshot snapshot)
 static Rows *
 fetch_here(Portal portal, long count)
 {
-	SavedRole saved = role_assume_reader(GetUserId(), query_settings);
+	SavedRole saved = role_assume_reader(GetOuterUserId(), query_settings);
 	Rows *rows = catalog_fetch(portal, count);
 
 	role_restore(saved);
@@ -224,8 +232,9 @@ advance(const Listing *listing, Cursor *cursor)
 		cursor->rows =
 			cursor->portal
 				? fetch_here(cursor->portal, count)
-				: remote_as_rows(pipeline_query(
-					  listing->remote, psprintf("FETCH %d FROM listing", count), (Arguments){0}));
+				: remote_as_rows(pipeline_query(listing->remote,
+												psprintf("FETCH %d FROM %s", count, listing->name),
+												(Arguments){0}));
 		cursor->row = 0;
 		cursor->is_last_fetch = cursor->rows->count < count;
 		MemoryContextSwitchTo(caller);
@@ -236,23 +245,20 @@ advance(const Listing *listing, Cursor *cursor)
 	cursor->hash = pg_strtoint64(listed_value(cursor, LISTED_HASH));
 }
 
-/* The views may be later ones than the comparison's.  Only one listing can be open on each. */
-Listing *
-compare_list(const Comparison *comparison, Views views, const Bitmapset *buckets)
+static Listing *
+open_listing(const Comparison *comparison, Views views, const char *name, const char *here,
+			 const char *there)
 {
 	Listing *listing = palloc0(sizeof(Listing));
 
-	if (bms_is_empty(buckets))
-		return listing;
 	listing->comparison = comparison;
 	listing->remote = views.destination->remote;
+	listing->name = pstrdup(name);
 	destination_use_planner(views.destination, PLANNER_ORDINARY);
 	pipeline_run(listing->remote,
-				 psprintf("DECLARE listing NO SCROLL CURSOR FOR %s",
-						  digest_list_query(&comparison->digest, SIDE_SUBSCRIBER, buckets)),
+				 psprintf("DECLARE %s NO SCROLL CURSOR WITH HOLD FOR %s", name, there),
 				 NO_PARAMETERS, NULL);
-	listing->cursors[SIDE_PUBLISHER].portal =
-		open_here(digest_list_query(&comparison->digest, SIDE_PUBLISHER, buckets), views.snapshot);
+	listing->cursors[SIDE_PUBLISHER].portal = open_here(here, views.snapshot);
 	for (Side side = SIDE_PUBLISHER; side <= SIDE_SUBSCRIBER; side++)
 	{
 		listing->cursors[side].context =
@@ -262,12 +268,49 @@ compare_list(const Comparison *comparison, Views views, const Bitmapset *buckets
 	return listing;
 }
 
+/* Lists the buckets that differ. */
+Listing *
+compare_list(const Comparison *comparison)
+{
+	const Bitmapset *buckets = comparison->differing_buckets;
+
+	if (bms_is_empty(buckets))
+		return palloc0(sizeof(Listing));
+	return open_listing(comparison, comparison->views, "buckets",
+						digest_list_query(&comparison->digest, SIDE_PUBLISHER, buckets),
+						digest_list_query(&comparison->digest, SIDE_SUBSCRIBER, buckets));
+}
+
+/*
+ * Rows without a key cannot be looked up.  This counts the suspects' copies again instead, in views
+ * that may be later, and without the condition, which the two sides need not read alike.
+ */
+List *
+compare_list_again(const Comparison *comparison, Views views, const List *suspects)
+{
+	StringInfo identities = makeStringInfo();
+	Listing *listing;
+	List *current;
+	ListCell *cell;
+
+	foreach(cell, suspects)
+		appendStringInfo(identities, "%s" INT64_FORMAT, identities->len > 0 ? "," : "",
+						 ((Suspect *) lfirst(cell))->identity);
+	listing =
+		open_listing(comparison, views, "suspects",
+					 digest_lookup_query(&comparison->digest, SIDE_PUBLISHER, identities->data),
+					 digest_lookup_query(&comparison->digest, SIDE_SUBSCRIBER, identities->data));
+	current = compare_next_suspects(listing, list_length(suspects));
+	compare_end_listing(listing);
+	return current;
+}
+
 void
 compare_end_listing(Listing *listing)
 {
 	if (listing->comparison == NULL)
 		return;
-	pipeline_run(listing->remote, "CLOSE listing", NO_PARAMETERS, NULL);
+	pipeline_run(listing->remote, psprintf("CLOSE %s", listing->name), NO_PARAMETERS, NULL);
 	PortalDrop(listing->cursors[SIDE_PUBLISHER].portal, false);
 	for (Side side = SIDE_PUBLISHER; side <= SIDE_SUBSCRIBER; side++)
 		MemoryContextDelete(listing->cursors[side].context);
@@ -293,17 +336,15 @@ listed_key(const Shape *shape, const Cursor *cursor)
 
 /* Notes a row that has no equal on the other side. */
 static void
-note_unmatched(Suspect *suspect, const Listing *listing, Side side, int limit)
+note_unmatched(Suspect *suspect, const Listing *listing, Side side)
 {
+	const Comparison *comparison = listing->comparison;
 	const Cursor *cursor = &listing->cursors[side];
-	const Shape *shape = listing->comparison->encoder->shape;
 
 	if (suspect->key_row == NULL)
-		suspect->key_row = listed_key(shape, cursor);
-	if (shape->identity == IDENTITY_KEY)
-		return;
-	suspect->bucket = pg_strtoint32(listed_value(cursor, LISTED_BUCKET));
-	if (side == SIDE_PUBLISHER && list_length(suspect->surplus) < limit)
+		suspect->key_row =
+			comparison->lists_keys ? listed_key(comparison->encoder->shape, cursor) : "";
+	if (side == SIDE_PUBLISHER && comparison->lists_surplus)
 		suspect->surplus = lappend(suspect->surplus,
 								   DatumGetPointer(DirectFunctionCall1(
 									   tidin, CStringGetDatum(listed_value(cursor, LISTED_CTID)))));
@@ -311,14 +352,14 @@ note_unmatched(Suspect *suspect, const Listing *listing, Side side, int limit)
 
 /* Reads the rows with the next identity.  The result has a key row if they differ. */
 static Suspect
-merge_identity(Listing *listing, int limit)
+merge_identity(Listing *listing)
 {
 	Cursor *here = &listing->cursors[SIDE_PUBLISHER];
 	Cursor *there = &listing->cursors[SIDE_SUBSCRIBER];
 	bool starts_here =
 		is_exhausted(there) || (!is_exhausted(here) && here->identity < there->identity);
 	int64 identity = starts_here ? here->identity : there->identity;
-	Suspect suspect = {0};
+	Suspect suspect = {.identity = identity};
 
 	for (;;)
 	{
@@ -335,7 +376,7 @@ merge_identity(Listing *listing, int limit)
 		if (takes_here && takes_there)
 			suspect.has_equal_copy = true;
 		else
-			note_unmatched(&suspect, listing, takes_here ? SIDE_PUBLISHER : SIDE_SUBSCRIBER, limit);
+			note_unmatched(&suspect, listing, takes_here ? SIDE_PUBLISHER : SIDE_SUBSCRIBER);
 		suspect.copies[SIDE_PUBLISHER] += takes_here;
 		suspect.copies[SIDE_SUBSCRIBER] += takes_there;
 		if (takes_here)
@@ -354,7 +395,7 @@ compare_next_suspects(Listing *listing, int limit)
 	while (list_length(suspects) < limit && !(is_exhausted(&listing->cursors[SIDE_PUBLISHER]) &&
 											  is_exhausted(&listing->cursors[SIDE_SUBSCRIBER])))
 	{
-		Suspect suspect = merge_identity(listing, limit);
+		Suspect suspect = merge_identity(listing);
 
 		CHECK_FOR_INTERRUPTS();
 		if (suspect.key_row != NULL)

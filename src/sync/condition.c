@@ -66,19 +66,19 @@ is_untrusted_function(Oid function, void *context)
 {
 	HeapTuple tuple = SearchSysCache1(PROCOID, ObjectIdGetDatum(function));
 	Form_pg_proc form;
+	bool has_time;
 	bool is_trusted;
 
 	if (!HeapTupleIsValid(tuple))
 		elog(ERROR, "cache lookup failed for function %u", function);
 	form = (Form_pg_proc) GETSTRUCT(tuple);
 
-	/* Of stable functions, those on dates and times depend only on the time zone. */
-	is_trusted =
-		superuser_arg(form->proowner) &&
-		(form->provolatile == PROVOLATILE_IMMUTABLE ||
-		 (form->pronargs > 0 &&
-		  TypeCategory(form->proargtypes.values[form->pronargs - 1]) == TYPCATEGORY_DATETIME) ||
-		 TypeCategory(form->prorettype) == TYPCATEGORY_DATETIME);
+	/* Of built-in stable functions, those on dates and times depend only on the time zone. */
+	has_time = TypeCategory(form->prorettype) == TYPCATEGORY_DATETIME ||
+			   (form->pronargs > 0 &&
+				TypeCategory(form->proargtypes.values[form->pronargs - 1]) == TYPCATEGORY_DATETIME);
+	is_trusted = superuser_arg(form->proowner) && (form->provolatile == PROVOLATILE_IMMUTABLE ||
+												   (has_time && function < FirstNormalObjectId));
 	ReleaseSysCache(tuple);
 	return !is_trusted;
 }
@@ -95,14 +95,25 @@ check_node(Node *node, void *context)
 	return expression_tree_walker(node, check_node, context);
 }
 
-/* What is left runs with a superuser's rights here, and with the apply role's on the subscriber. */
+/* Reading a literal of a domain, or of a type built on one, runs its checks. */
+static bool
+may_have_checks(Oid type)
+{
+	Oid element = get_element_type(type);
+	char kind = get_typtype(OidIsValid(element) ? element : type);
+
+	return type >= FirstNormalObjectId && kind != TYPTYPE_BASE && kind != TYPTYPE_ENUM;
+}
+
+/* What is left runs with the apply role's rights on the subscriber. */
 static bool
 has_untrusted_code(Node *node, void *context)
 {
 	if (node == NULL)
 		return false;
-	return IsA(node, CoerceToDomain) || IsA(node, CoerceViaIO) ||
-		   check_functions_in_node(node, is_untrusted_function, NULL) ||
+	return IsA(node, CoerceToDomain) ||
+		   (IsA(node, Const) && may_have_checks(((Const *) node)->consttype)) ||
+		   IsA(node, CoerceViaIO) || check_functions_in_node(node, is_untrusted_function, NULL) ||
 		   expression_tree_walker(node, has_untrusted_code, context);
 }
 

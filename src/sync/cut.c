@@ -38,6 +38,21 @@ cut_await_writers(const List *relids)
 	list_free_deep(tags);
 }
 
+bool
+cut_has_writers(const List *relids)
+{
+	int writers = 0;
+
+	for (int i = 0; i < list_length(relids) && writers == 0; i++)
+	{
+		LOCKTAG tag;
+
+		SET_LOCKTAG_RELATION(tag, MyDatabaseId, list_nth_oid(relids, i));
+		GetLockConflicts(&tag, ShareLock, &writers);
+	}
+	return writers > 0;
+}
+
 /* Never waits while it holds one of the locks, or a user's statement could die in a deadlock. */
 void
 cut_lock_tables(const List *relids)

@@ -12,6 +12,7 @@
 
 /* These need a transaction. */
 extern void cut_await_writers(const List *relids);
+extern bool cut_has_writers(const List *relids);
 extern void cut_lock_tables(const List *relids);
 extern Snapshot cut_take(Cut *cut);
 extern Snapshot cut_extend(Snapshot snapshot, const Cut *cut, XLogRecPtr head, XLogRecPtr position);

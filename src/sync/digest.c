@@ -161,6 +161,7 @@ digest_bounds_query(const Digest *digest)
 	const Target *target = digest->target;
 
 	if (!target->has_unique_key || target->nkeys != 1 ||
+		target->columns[target->keys[0]].is_nullable ||
 		!is_integer_type(target->columns[target->keys[0]].type) ||
 		!is_integer_type(target->shape->columns[target->keys[0]].binary_type))
 		return NULL;
@@ -229,35 +230,50 @@ ranges_query(const Digest *digest, const Bitmapset *buckets)
 					firsts->data, lasts->data);
 }
 
-/*
- * Lists the rows of some buckets, ordered by the first two columns: identity, hash, bucket, the
- * publisher's ctid, and then the key's columns.
- */
-char *
-digest_list_query(const Digest *digest, Side side, const Bitmapset *buckets)
+/* The identity, the hash, the publisher's ctid, and then the key's columns. */
+static char *
+listed_columns(const Digest *digest, Side side)
 {
 	const Target *target = digest->target;
 	StringInfo columns = makeStringInfo();
-	StringInfo members = makeStringInfo();
 
 	appendStringInfo(
 		columns, "%s, %s, %s",
 		digest->by_range ? psprintf("t.%s", range_key(digest)) : hash_columns(digest, side, true),
-		hash_columns(digest, side, false),
-		target->shape->identity == IDENTITY_KEY ? "NULL::int" : bucket_expression(digest, side));
-	appendStringInfoString(columns, side == SIDE_PUBLISHER ? ", t.ctid" : ", NULL::tid");
+		hash_columns(digest, side, false), side == SIDE_PUBLISHER ? "t.ctid" : "NULL::tid");
 	for (int i = 0; i < target->shape->ncolumns; i++)
 		if (target->shape->columns[i].is_key)
 			appendStringInfo(columns, ", t.%s", target->columns[i].name);
+	return columns->data;
+}
+
+/* Lists the rows with the given identities, whatever the condition says. */
+char *
+digest_lookup_query(const Digest *digest, Side side, const char *identities)
+{
+	Digest unconditioned = *digest;
+
+	unconditioned.condition =
+		psprintf("%s = ANY ('{%s}'::bigint[])", hash_columns(digest, side, true), identities);
+	return psprintf("SELECT %s FROM %s ORDER BY 1, 2", listed_columns(digest, side),
+					rows_of(&unconditioned, side));
+}
+
+/* Lists the rows of some buckets. */
+char *
+digest_list_query(const Digest *digest, Side side, const Bitmapset *buckets)
+{
+	char *columns = listed_columns(digest, side);
+	StringInfo members = makeStringInfo();
+
 	if (digest->by_range)
 		return psprintf(
 			"SELECT listed.* FROM (%s) r, LATERAL (SELECT %s FROM %s AND t.%s BETWEEN r.first AND r.last"
 			" OFFSET 0) listed ORDER BY 1, 2",
-			ranges_query(digest, buckets), columns->data, rows_of(digest, side), range_key(digest));
+			ranges_query(digest, buckets), columns, rows_of(digest, side), range_key(digest));
 
 	for (int bucket = -1; (bucket = bms_next_member(buckets, bucket)) >= 0;)
 		appendStringInfo(members, "%s%d", members->len > 0 ? "," : "", bucket);
-	return psprintf("SELECT %s FROM %s AND (%s) = ANY ('{%s}'::bigint[]) ORDER BY 1, 2",
-					columns->data, rows_of(digest, side), bucket_expression(digest, side),
-					members->data);
+	return psprintf("SELECT %s FROM %s AND (%s) = ANY ('{%s}'::bigint[]) ORDER BY 1, 2", columns,
+					rows_of(digest, side), bucket_expression(digest, side), members->data);
 }

@@ -30,6 +30,7 @@ extern char *digest_bounds_query(const Digest *digest);
 extern void digest_choose_buckets(Digest *digest, double rows, const Rows *bounds);
 extern char *digest_count_query(const Digest *digest, Side side);
 extern char *digest_sums_query(const Digest *digest, Side side);
+extern char *digest_lookup_query(const Digest *digest, Side side, const char *identities);
 extern char *digest_list_query(const Digest *digest, Side side, const Bitmapset *buckets);
 
 #endif

@@ -143,10 +143,20 @@ initialize_is_needed(Destination *destination, bool is_loader)
 		   schema_has_steps(destination);
 }
 
+typedef struct Load
+{
+	Destination *destination;
+	Relation relation;
+	Snapshot snapshot;
+} Load;
+
 /* Nothing is delivered to the table yet, so all batches can be written as of the one cut. */
 static void
-mend_to_cut(Destination *destination, Relation relation, Snapshot snapshot)
+mend_to_cut(void *argument)
 {
+	Destination *destination = ((Load *) argument)->destination;
+	Relation relation = ((Load *) argument)->relation;
+	Snapshot snapshot = ((Load *) argument)->snapshot;
 	Mend mend = {.writer = destination, .batch_size = DEFAULT_MEND_BATCH};
 	Comparison *comparison;
 
@@ -165,7 +175,7 @@ mend_to_cut(Destination *destination, Relation relation, Snapshot snapshot)
 		compare_begin(relation, (Views){snapshot, destination->companion}, "true");
 	compare_digests(comparison);
 	mend_table(&mend);
-	destination_commit(destination->companion);
+	destination_finish_or_raise(destination->companion);
 }
 
 static Cut
@@ -197,7 +207,7 @@ load_table(Destination *destination, Route *route, Snapshot snapshot, Cut cut)
 	if (article->is_trusted)
 		cut = trusted_cut(destination);
 	else if (!copies)
-		mend_to_cut(destination, relation, snapshot);
+		catalog_in_subtransaction(mend_to_cut, &(Load){destination, relation, snapshot}, false);
 	destination_begin(destination);
 	if (copies)
 		copy_table(destination, target, relation, create_encoder(relation), snapshot);

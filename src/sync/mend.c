@@ -141,21 +141,40 @@ write_batch(MendBatch *batch)
 	return failure;
 }
 
-/* Without a key, rows cannot be looked up, so their buckets are listed again. */
-static List *
-list_again(const MendBatch *batch, const List *suspects)
+static bool
+may_alter_rows(const Target *target)
 {
-	Bitmapset *buckets = NULL;
-	Listing *listing;
-	List *current;
-	ListCell *cell;
+	for (int i = 0; i < target->shape->ncolumns; i++)
+		if (target->columns[i].is_generated)
+			return true;
+	return target->keeps_order;
+}
 
-	foreach(cell, suspects)
-		buckets = bms_add_member(buckets, ((Suspect *) lfirst(cell))->bucket);
-	listing = compare_list(batch->mend->comparison, batch->views, buckets);
-	current = compare_next_suspects(listing, batch->mend->batch_size);
-	compare_end_listing(listing);
-	return current;
+pg_noreturn static void
+report_no_progress(const Target *target)
+{
+	ereport(ERROR, errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
+			errmsg("rows of table %s still differ after they are written on the subscriber",
+				   target->article->target),
+			errhint("Look there for a trigger, rule or generated column that changes them."));
+}
+
+/* Columns of another type may spell an equal value differently, so they cannot be checked so. */
+static void
+verify_batch(const MendBatch *batch, const List *suspects)
+{
+	const Comparison *comparison = batch->mend->comparison;
+	List *rest;
+
+	if (batch->mismatches == NIL || !may_alter_rows(batch->target) ||
+		batch->target->type_differences[0] != '\0')
+		return;
+	rest = batch->target->shape->identity == IDENTITY_KEY
+			   ? list_copy(suspects)
+			   : compare_list_again(comparison, batch->views, suspects);
+	while (rest != NIL)
+		if (mismatch_fetch(comparison, batch->views, &rest, batch->mend->batch_size) != NIL)
+			report_no_progress(batch->target);
 }
 
 static void
@@ -187,31 +206,44 @@ mend_batch(Mend *mend, const List *suspects, int *left)
 					   destination_target(mend->writer, comparison->shape)};
 	bool has_key = batch.target->shape->identity == IDENTITY_KEY;
 	RemoteFailure *failure;
+	List *taken;
 	List *current;
-	bool may_have_more;
 
 	if (mend->hold != NULL)
 		batch.views.snapshot = mend->hold(mend->argument, batch.target->shape->relid);
 	else
 		destination_begin(mend->writer);
-	current = has_key ? list_copy(suspects) : list_again(&batch, suspects);
-	may_have_more = !has_key && list_length(current) == mend->batch_size;
+	taken = has_key ? list_copy(suspects) : compare_list_again(comparison, batch.views, suspects);
+	current = list_copy(taken);
 	batch.mismatches = mismatch_fetch(comparison, batch.views, &current, mend->batch_size);
 	failure = write_batch(&batch);
 	if (failure == NULL)
 	{
+		verify_batch(&batch, list_copy_tail(taken, list_length(current)));
 		keep_replaced_rows(&batch);
 		destination_commit(mend->writer);
-		if (has_key)
+
+		/* Without a key, the next listing leaves out those that are done. */
+		if (has_key || current == NIL)
 			*left = list_length(current);
-		else if (batch.mismatches == NIL || (current == NIL && !may_have_more))
-			*left = 0;
 	}
 	else
 		destination_roll_back(mend->writer, "ROLLBACK");
 	if (mend->hold != NULL)
 		UnregisterSnapshot(batch.views.snapshot);
 	return failure;
+}
+
+static int64
+count_rows(const List *suspects)
+{
+	int64 rows = 0;
+	ListCell *cell;
+
+	foreach(cell, suspects)
+		rows += 1 + ((Suspect *) lfirst(cell))->copies[SIDE_PUBLISHER] +
+				((Suspect *) lfirst(cell))->copies[SIDE_SUBSCRIBER];
+	return rows;
 }
 
 /* The argument is the Mend. */
@@ -224,11 +256,14 @@ mend_suspects(List *suspects, void *argument)
 		AllocSetContextCreate(CurrentMemoryContext, "mend", ALLOCSET_DEFAULT_SIZES);
 	MemoryContext caller = MemoryContextSwitchTo(context);
 	int left = list_length(suspects);
+	int64 most_rounds = count_rows(suspects) + MOST_ATTEMPTS;
 
 	for (int failures = 0; left > 0;)
 	{
 		RemoteFailure *failure = mend_batch(mend, list_truncate(suspects, left), &left);
 
+		if (most_rounds-- == 0)
+			report_no_progress(target);
 		if (failure != NULL && ++failures == MOST_ATTEMPTS)
 			target_raise(target, failure, psprintf("mend table %s", target->article->target));
 		destination_finish_or_raise(mend->writer);
@@ -264,8 +299,12 @@ mend_check_deferrable_keys(const Mend *mend)
 void
 mend_table(Mend *mend)
 {
+	Listing *listing = compare_list(mend->comparison);
+
+	/* DDL there would wait for the reader, and the writer for the DDL, unseen by the server. */
+	compare_end_reading(mend->comparison->views.destination);
 	progress_set_phase("mending rows that differ", mend->comparison->encoder->shape->name);
-	mismatch_visit_suspects(mend->comparison, mend->batch_size, mend_suspects, mend);
+	mismatch_visit_suspects(listing, mend->batch_size, mend_suspects, mend);
 	if (mend->comparison->differing_buckets != NULL)
 		mend_check_deferrable_keys(mend);
 }

@@ -215,12 +215,10 @@ mismatch_fetch(const Comparison *comparison, Views views, List **suspects, int l
 	return differing;
 }
 
-/* Calls visit with one batch of suspects after the other, each in a memory context of its own. */
+/* Calls visit with one batch of suspects after the other, and ends the listing. */
 void
-mismatch_visit_suspects(const Comparison *comparison, int batch_size, SuspectVisitor visit,
-						void *argument)
+mismatch_visit_suspects(Listing *listing, int batch_size, SuspectVisitor visit, void *argument)
 {
-	Listing *listing = compare_list(comparison, comparison->views, comparison->differing_buckets);
 	MemoryContext context =
 		AllocSetContextCreate(CurrentMemoryContext, "suspects", ALLOCSET_DEFAULT_SIZES);
 	MemoryContext caller = MemoryContextSwitchTo(context);
@@ -236,6 +234,12 @@ mismatch_visit_suspects(const Comparison *comparison, int batch_size, SuspectVis
 	compare_end_listing(listing);
 }
 
+static bool
+has_condition(const Comparison *comparison)
+{
+	return strcmp(comparison->digest.condition, "true") != 0;
+}
+
 typedef struct Visit
 {
 	const Comparison *comparison;
@@ -249,8 +253,12 @@ fetch_and_visit(List *suspects, void *argument)
 	const Visit *visit = argument;
 	MemoryContext context =
 		AllocSetContextCreate(CurrentMemoryContext, "mismatches", ALLOCSET_DEFAULT_SIZES);
-	MemoryContext caller = MemoryContextSwitchTo(context);
+	MemoryContext caller = CurrentMemoryContext;
 
+	if (visit->comparison->encoder->shape->identity != IDENTITY_KEY &&
+		has_condition(visit->comparison))
+		suspects = compare_list_again(visit->comparison, visit->comparison->views, suspects);
+	MemoryContextSwitchTo(context);
 	while (suspects != NIL)
 	{
 		visit->visit(visit->comparison,
@@ -268,7 +276,7 @@ void
 mismatch_visit_all(const Comparison *comparison, MismatchVisitor visit, void *argument)
 {
 	progress_set_phase("fetching rows that differ", comparison->encoder->shape->name);
-	mismatch_visit_suspects(comparison, SUSPECTS_PER_VISIT, fetch_and_visit,
+	mismatch_visit_suspects(compare_list(comparison), SUSPECTS_PER_VISIT, fetch_and_visit,
 							&(Visit){comparison, visit, argument});
 }
 
@@ -301,11 +309,13 @@ count_suspects(List *suspects, void *argument)
 
 /* Adds to the counts, by MismatchKind.  Without a condition, no row needs to be fetched. */
 void
-mismatch_count_all(const Comparison *comparison, int64 *counts)
+mismatch_count_all(Comparison *comparison, int64 *counts)
 {
 	progress_set_phase("listing rows that differ", comparison->encoder->shape->name);
-	if (strcmp(comparison->digest.condition, "true") == 0)
-		mismatch_visit_suspects(comparison, SUSPECTS_PER_VISIT, count_suspects, counts);
+	comparison->lists_keys = has_condition(comparison);
+	if (!has_condition(comparison))
+		mismatch_visit_suspects(compare_list(comparison), SUSPECTS_PER_VISIT, count_suspects,
+								counts);
 	else
 		mismatch_visit_all(comparison, count_mismatches, counts);
 }

@@ -32,10 +32,10 @@ typedef void (*MismatchVisitor)(const Comparison *comparison, const List *mismat
 								void *argument);
 
 extern List *mismatch_fetch(const Comparison *comparison, Views views, List **suspects, int limit);
-extern void mismatch_visit_suspects(const Comparison *comparison, int batch_size,
-									SuspectVisitor visit, void *argument);
+extern void mismatch_visit_suspects(Listing *listing, int batch_size, SuspectVisitor visit,
+									void *argument);
 extern void mismatch_visit_all(const Comparison *comparison, MismatchVisitor visit, void *argument);
-extern void mismatch_count_all(const Comparison *comparison, int64 *counts);
+extern void mismatch_count_all(Comparison *comparison, int64 *counts);
 extern Conflict mismatch_describe(const Comparison *comparison, const Mismatch *mismatch);
 extern uint64 mismatch_key_hash(const Shape *shape, Row row);
 

@@ -8,19 +8,18 @@
  */
 #include "postgres.h"
 
-#include "access/xact.h"
 #include "catalog/pg_type.h"
 #include "executor/spi.h"
 #include "utils/guc.h"
 #include "utils/lsyscache.h"
 #include "utils/rel.h"
-#include "utils/resowner.h"
 
 #include "catalog/role.h"
 #include "sync/retrieve.h"
 
 typedef struct Retrieval
 {
+	const Comparison *comparison;
 	const bool *wanted;
 	int64 *counts;
 } Retrieval;
@@ -58,8 +57,7 @@ statement_text(const Comparison *comparison, MismatchKind kind)
 
 	resetStringInfo(values);
 	for (int i = 0; i < shape->ncolumns; i++)
-		if (!shape->columns[i].is_generated &&
-			attribute_of(comparison, i)->attidentity != ATTRIBUTE_IDENTITY_ALWAYS)
+		if (!shape->columns[i].is_generated && !shape->columns[i].is_always_identity)
 			appendStringInfo(values, "%s%s = $%d", values->len > 0 ? ", " : "",
 							 target->columns[i].name, i + 2);
 	return psprintf("UPDATE ONLY %s SET %s WHERE ctid = $1", shape->name, values->data);
@@ -141,42 +139,24 @@ retrieve_batch(const Comparison *comparison, const List *mismatches, void *argum
 	SPI_finish();
 }
 
+/* The mark covers the changes of its own subtransaction. */
+static void
+retrieve_marked(void *argument)
+{
+	const Comparison *comparison = ((Retrieval *) argument)->comparison;
+	int level = settings_push((Setting[]){{"session_replication_role", "replica"}, {NULL}});
+
+	catalog_query("SELECT replicate.mark_origin($1::int)",
+				  PARAMETERS(integer_to_text(comparison->views.destination->subscription->id)));
+	mismatch_visit_all(comparison, retrieve_batch, argument);
+	AtEOXact_GUC(false, level);
+}
+
 /* wanted and counts are by MismatchKind.  The comparison's digests must have been compared. */
 void
-retrieve_table(const Comparison *comparison, const bool *wanted, int64 *counts)
+retrieve_table(Comparison *comparison, const bool *wanted, int64 *counts)
 {
-	MemoryContext context = CurrentMemoryContext;
-	ResourceOwner owner = CurrentResourceOwner;
-	int32 subscription = comparison->views.destination->subscription->id;
-
-	if (comparison->differing_buckets == NULL)
-		return;
-
-	/* The mark covers the changes of its own subtransaction. */
-	BeginInternalSubTransaction(NULL);
-	MemoryContextSwitchTo(context);
-	PG_TRY();
-	{
-		int level = settings_push((Setting[]){{"session_replication_role", "replica"}, {NULL}});
-
-		catalog_query("SELECT replicate.mark_origin($1::int)",
-					  PARAMETERS(integer_to_text(subscription)));
-		mismatch_visit_all(comparison, retrieve_batch, &(Retrieval){wanted, counts});
-		AtEOXact_GUC(false, level);
-		ReleaseCurrentSubTransaction();
-	}
-	PG_CATCH();
-	{
-		ErrorData *error;
-
-		MemoryContextSwitchTo(context);
-		error = CopyErrorData();
-		FlushErrorState();
-		RollbackAndReleaseCurrentSubTransaction();
-		CurrentResourceOwner = owner;
-		ReThrowError(error);
-	}
-	PG_END_TRY();
-	MemoryContextSwitchTo(context);
-	CurrentResourceOwner = owner;
+	comparison->lists_surplus = wanted[MISMATCH_MISSING];
+	if (comparison->differing_buckets != NULL)
+		catalog_in_subtransaction(retrieve_marked, &(Retrieval){comparison, wanted, counts}, true);
 }

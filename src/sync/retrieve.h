@@ -7,6 +7,6 @@
 
 #include "sync/mismatch.h"
 
-extern void retrieve_table(const Comparison *comparison, const bool *wanted, int64 *counts);
+extern void retrieve_table(Comparison *comparison, const bool *wanted, int64 *counts);
 
 #endif

@@ -42,11 +42,11 @@ queue_head(void)
 
 /* Returns false if the subscription is paused or stopped; the queue then has all up to lsn. */
 static bool
-catch_up(Audit *audit, XLogRecPtr lsn)
+catch_up(Audit *audit, XLogRecPtr lsn, Oid locked_table)
 {
 	XLogRecPtr head;
 
-	if (await_delivery(audit->subscription->id, lsn))
+	if (await_delivery(audit->subscription->id, lsn, locked_table))
 		return true;
 	if (audit->applier == NULL)
 		return false;
@@ -106,7 +106,7 @@ align(Audit *audit, Destination *destination, Oid relid)
 		XLogRecPtr head = queue_head();
 		Cut cut;
 		Snapshot snapshot = cut_take(&cut);
-		bool is_delivered = catch_up(audit, cut.lsn);
+		bool is_delivered = catch_up(audit, cut.lsn, relid);
 
 		if (holds)
 			remote_run(destination->remote, "BEGIN");
@@ -130,17 +130,40 @@ audit_hold_delivery(void *audit, Oid relid)
 	return align(audit, ((Audit *) audit)->writer, relid);
 }
 
-static void
-audit_table(Audit *audit, Oid relid, Node *condition, AuditVisitor visit, void *argument)
+typedef struct TableAudit
 {
-	Relation relation = table_open(relid, AccessShareLock);
+	Audit *audit;
+	Oid relid;
+	Node *condition;
+	AuditVisitor visit;
+	void *argument;
+} TableAudit;
+
+static void
+name_table(void *name)
+{
+	errcontext("comparing table \"%s\"", (char *) name);
+}
+
+static void
+audit_table(void *argument)
+{
+	const TableAudit *table = argument;
+	Audit *audit = table->audit;
+	Relation relation = table_open(table->relid, AccessShareLock);
+	ErrorContextCallback place = {error_context_stack, name_table,
+								  RelationGetRelationName(relation)};
 	Views views = {.destination = audit->reader};
 
+	error_context_stack = &place;
 	initialize_target(audit->reader, relation);
-	views.snapshot = align(audit, audit->reader, relid);
-	visit(audit, compare_begin(relation, views, condition_to_sql(condition, relid)), argument);
-	destination_commit(audit->reader);
+	views.snapshot = align(audit, audit->reader, table->relid);
+	table->visit(audit,
+				 compare_begin(relation, views, condition_to_sql(table->condition, table->relid)),
+				 table->argument);
+	compare_end_reading(audit->reader);
 	UnregisterSnapshot(views.snapshot);
+	error_context_stack = place.previous;
 	table_close(relation, AccessShareLock);
 	progress_advance(1, 0);
 }
@@ -239,7 +262,7 @@ audit_tables(Audit *audit, AuditVisitor visit, void *argument)
 		(Setting[]){{"row_security", "off"}, {time_zone ? "TimeZone" : NULL, time_zone}, {NULL}});
 
 	/* The first copy, or a backlog, is not waited for under any lock. */
-	await_delivery(request->subscription, GetXLogInsertEndRecPtr());
+	await_delivery(request->subscription, GetXLogInsertEndRecPtr(), InvalidOid);
 	audit->subscription = subscription_load(request->subscription);
 	if (audit->subscription == NULL)
 		elog(ERROR, "subscription %d does not exist", request->subscription);
@@ -250,14 +273,19 @@ audit_tables(Audit *audit, AuditVisitor visit, void *argument)
 	if (request->delivers)
 	{
 		take_over_delivery(audit);
-		catch_up(audit, GetXLogInsertEndRecPtr());
+		catch_up(audit, GetXLogInsertEndRecPtr(), InvalidOid);
 	}
 
 	MemoryContextSwitchTo(table_context);
 	foreach(cell, request->relids)
 	{
-		audit_table(audit, lfirst_oid(cell), list_nth(conditions, foreach_current_index(cell)),
-					visit, argument);
+		TableAudit table = {audit, lfirst_oid(cell),
+							list_nth(conditions, foreach_current_index(cell)), visit, argument};
+
+		/* Queries keep their locks, which would hold up DDL on this table until the last is done.
+		 */
+		if (visit != NULL)
+			catalog_in_subtransaction(audit_table, &table, request->writes_here);
 		MemoryContextReset(table_context);
 	}
 	if (audit->writer != NULL)
@@ -269,7 +297,10 @@ audit_tables(Audit *audit, AuditVisitor visit, void *argument)
 	AtEOXact_GUC(false, level);
 }
 
-/* Calls visit with a comparison of each table, in which nothing has been compared yet. */
+/*
+ * Calls visit with a comparison of each table, in which nothing has been compared yet.
+ * Without a visitor, only checks that it could.
+ */
 void
 audit_run(AuditRequest request, AuditVisitor visit, void *argument)
 {

@@ -15,7 +15,8 @@ typedef struct AuditRequest
 	List *relids;
 	const char *condition; /* or NULL */
 	const char *search_path;
-	bool writes;   /* on the subscriber */
+	bool writes; /* on the subscriber */
+	bool writes_here;
 	bool delivers; /* in place of the agent, which has stopped */
 } AuditRequest;
 

@@ -5,6 +5,7 @@
 #include "postgres.h"
 
 #include "miscadmin.h"
+#include "storage/lock.h"
 #include "utils/memutils.h"
 #include "utils/timestamp.h"
 
@@ -15,6 +16,7 @@
 
 #define STATE_RECHECK_MS 100
 #define CAPTURE_POLL_MS 1
+#define LOCK_PATIENCE_MS 5000
 
 /* The records are safe on the subscriber, so an agent that is busy is not waited for long. */
 #define CONFLICT_PATIENCE_MS 10000
@@ -60,13 +62,29 @@ check_state(int32 subscription, bool timed_out, bool accepts_halt)
 	return rows_text(rows, 0, "state");
 }
 
+/* The agent may be queued behind them, and the server cannot see that we wait for it. */
+static void
+yield_to_waiters(Oid relid)
+{
+	LOCKTAG tag;
+
+	SET_LOCKTAG_RELATION(tag, MyDatabaseId, relid);
+	if (LockHasWaiters(&tag, AccessShareLock, false))
+		ereport(
+			ERROR, errcode(ERRCODE_LOCK_NOT_AVAILABLE),
+			errmsg(
+				"canceling the comparison, which holds up a statement while the subscriber is behind"),
+			errhint("Try again when that statement is done."));
+}
+
 /* Returns false if the subscription is paused or stopped, once the queue has all up to lsn. */
 static bool
-await(int32 subscription, XLogRecPtr lsn, TimestampTz deadline, bool accepts_halt)
+await(int32 subscription, XLogRecPtr lsn, TimestampTz deadline, bool accepts_halt, Oid locked_table)
 {
 	MemoryContext context =
 		AllocSetContextCreate(CurrentMemoryContext, "await", ALLOCSET_DEFAULT_SIZES);
 	MemoryContext caller = MemoryContextSwitchTo(context);
+	TimestampTz start = GetCurrentTimestamp();
 	TimestampTz recheck_at = 0;
 	bool is_halted = false;
 	bool synced;
@@ -83,6 +101,9 @@ await(int32 subscription, XLogRecPtr lsn, TimestampTz deadline, bool accepts_hal
 			break;
 		if (now >= recheck_at)
 		{
+			if (OidIsValid(locked_table) &&
+				TimestampDifferenceExceeds(start, now, LOCK_PATIENCE_MS))
+				yield_to_waiters(locked_table);
 			registry_request_capture(lsn, true);
 			registry_wake(WORKER_AGENT);
 			if (recheck_at != 0 || now >= deadline || !is_synced(subscription, InvalidXLogRecPtr))
@@ -106,14 +127,14 @@ await(int32 subscription, XLogRecPtr lsn, TimestampTz deadline, bool accepts_hal
 void
 await_sync(int32 subscription, XLogRecPtr lsn, TimestampTz deadline)
 {
-	await(subscription, lsn, deadline, false);
+	await(subscription, lsn, deadline, false, InvalidOid);
 }
 
 /* The same; but if the subscription is paused or stopped, waits only for the queue and says so. */
 bool
-await_delivery(int32 subscription, XLogRecPtr lsn)
+await_delivery(int32 subscription, XLogRecPtr lsn, Oid locked_table)
 {
-	return await(subscription, lsn, DT_NOEND, true);
+	return await(subscription, lsn, DT_NOEND, true, locked_table);
 }
 
 /* Has the agent, if there is one, fetch the subscriber's conflict records. */

@@ -9,7 +9,7 @@
 #include "datatype/timestamp.h"
 
 extern void await_sync(int32 subscription, XLogRecPtr lsn, TimestampTz deadline);
-extern bool await_delivery(int32 subscription, XLogRecPtr lsn);
+extern bool await_delivery(int32 subscription, XLogRecPtr lsn, Oid locked_table);
 extern bool await_capture(XLogRecPtr lsn, TimestampTz deadline);
 extern void await_conflicts(int32 subscription);
 

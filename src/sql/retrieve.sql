@@ -1,0 +1,153 @@
+-- Bringing a subscriber's rows back to the publisher.
+
+CREATE FUNCTION replicate.retrieve_tables(
+    subscription int, tables oid[], condition text, search_path text, overwrite boolean, remove boolean)
+RETURNS SETOF replicate.table_counts
+LANGUAGE c AS 'MODULE_PATHNAME', 'replicate_retrieve_tables';
+
+-- Only the insert matters, and only to the output plugin.
+CREATE FUNCTION replicate.mark_origin(subscription int) RETURNS void
+LANGUAGE sql
+BEGIN ATOMIC
+    INSERT INTO replicate.origin_marks VALUES (subscription);
+    DELETE FROM replicate.origin_marks;
+END;
+
+-- A row that is on its way back must not be removed from the subscriber as extra meanwhile.
+CREATE FUNCTION replicate.lock_direction(subscription int, backwards boolean) RETURNS void
+LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
+    SELECT CASE WHEN backwards THEN pg_advisory_xact_lock(class, subscription)
+                ELSE pg_advisory_xact_lock_shared(class, subscription) END
+      FROM (SELECT 'replicate.subscription_settings'::regclass::oid::int) c(class)
+$$;
+
+-- The checks that follow are queries, so writers must stay away from both ends until the commit.
+CREATE FUNCTION replicate.lock_constrained(tables oid[]) RETURNS void
+LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
+    SELECT replicate.lock_tables(ARRAY(SELECT relid::regclass FROM replicate.descendants(ARRAY(
+        SELECT unnest(ARRAY[conrelid, nullif(confrelid, 0)]) FROM pg_constraint
+         WHERE (contype = 'f' OR condeferrable) AND (conrelid = ANY (tables) OR confrelid = ANY (tables)))) relid
+         WHERE relid IS NOT NULL ORDER BY 1), 'SHARE')
+$$;
+
+-- With triggers off, these are not checked either.
+CREATE FUNCTION replicate.require_deferrable_keys(tables oid[]) RETURNS void
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET row_security = off AS $$
+DECLARE
+    key record;
+    is_broken boolean;
+BEGIN
+    FOR key IN
+        SELECT conname, conrelid::regclass AS relid, contype, indnullsnotdistinct,
+               (SELECT string_agg(quote_ident(attname), ', ') FROM pg_attribute
+                 WHERE attrelid = conrelid AND attnum = ANY (conkey)) AS columns
+          FROM pg_constraint JOIN pg_index ON indexrelid = conindid
+         WHERE conrelid = ANY (tables) AND condeferrable AND contype IN ('p', 'u', 'x')
+    LOOP
+        IF key.contype = 'x' THEN
+            PERFORM replicate.fail('feature_not_supported',
+                format('cannot check deferrable exclusion constraint %I of table %s', key.conname, key.relid),
+                'Take the rows from replicate.diff() and insert them yourself.');
+        END IF;
+        EXECUTE format('SELECT EXISTS (SELECT FROM ONLY %1$s WHERE %3$L OR num_nulls(%2$s) = 0'
+                       ' GROUP BY %2$s HAVING count(*) > 1)', key.relid, key.columns, key.indnullsnotdistinct)
+           INTO is_broken;
+        IF is_broken THEN
+            PERFORM replicate.fail('unique_violation',
+                format('the subscriber''s rows would break key %I of table %s', key.conname, key.relid),
+                'Leave the rows that collide out with a condition.');
+        END IF;
+    END LOOP;
+END
+$$;
+
+-- Rows come back with triggers off, and in no order, so foreign keys are checked afterwards.
+CREATE FUNCTION replicate.require_foreign_keys(tables oid[]) RETURNS void
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET row_security = off AS $$
+DECLARE
+    key record;
+    is_broken boolean;
+BEGIN
+    FOR key IN
+        SELECT conname, conrelid::regclass AS child, format(
+                   'SELECT EXISTS (SELECT FROM ONLY %s c WHERE num_nulls(%s) = 0 AND NOT EXISTS'
+                   ' (SELECT FROM %s%s p WHERE %s))',
+                   conrelid::regclass, string_agg(format('c.%I', ca.attname), ', '),
+                   CASE WHEN p.relkind = 'r' THEN 'ONLY ' END, confrelid::regclass,
+                   string_agg(format('p.%I OPERATOR(%s.%s) c.%I', pa.attname, oprnamespace::regnamespace,
+                                     oprname, ca.attname), ' AND ')) AS query
+          FROM pg_constraint k JOIN pg_class c ON c.oid = conrelid JOIN pg_class p ON p.oid = confrelid,
+               unnest(conkey, confkey, conpfeqop) u(child_column, parent_column, operator),
+               pg_attribute ca, pg_attribute pa, pg_operator o
+         WHERE contype = 'f' AND convalidated AND c.relkind = 'r'
+           AND (conrelid = ANY (tables) OR tables && ARRAY(SELECT replicate.descendants(ARRAY[confrelid])))
+           -- Not the parts of a key that refers to a partitioned table
+           AND NOT EXISTS (SELECT FROM pg_constraint whole
+                            WHERE whole.oid = k.conparentid AND whole.confrelid <> k.confrelid)
+           AND (ca.attrelid, ca.attnum) = (conrelid, child_column)
+           AND (pa.attrelid, pa.attnum) = (confrelid, parent_column) AND o.oid = operator
+         GROUP BY k.oid, conname, conrelid, confrelid, p.relkind
+    LOOP
+        EXECUTE key.query INTO is_broken;
+        IF is_broken THEN
+            PERFORM replicate.fail('foreign_key_violation',
+                format('the subscriber''s rows would break foreign key %I of table %s', key.conname, key.child),
+                'Resync the tables at both ends of the key together.');
+        END IF;
+    END LOOP;
+END
+$$;
+
+-- Or the publisher would hand out the numbers of the rows that have come back.
+CREATE FUNCTION replicate.advance_sequences(tables oid[]) RETURNS void
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET row_security = off AS $$
+DECLARE
+    statement text;
+BEGIN
+    FOR statement IN
+        SELECT DISTINCT format(
+                   'SELECT setval(%1$s, reached) FROM (SELECT %2$s(%3$I) FROM ONLY %4$s) t(reached), %5$s'
+                   ' WHERE reached BETWEEN %6$s AND %7$s AND sign(reached::numeric - last_value) * %8$s >= 0',
+                   seqrelid, CASE WHEN seqincrement > 0 THEN 'max' ELSE 'min' END, attname, relid::regclass,
+                   seqrelid::regclass, seqmin, seqmax, seqincrement)
+          FROM unnest(tables) relid
+          JOIN pg_attribute a ON attrelid = relid OR attrelid IN (SELECT pg_partition_ancestors(relid))
+          JOIN pg_sequence ON seqrelid IN (
+               SELECT objid FROM pg_depend
+                WHERE classid = 'pg_class'::regclass AND (refobjid, refobjsubid) = (attrelid, attnum)
+               UNION ALL
+               SELECT refobjid FROM pg_attrdef d JOIN pg_depend ON classid = 'pg_attrdef'::regclass AND objid = d.oid
+                WHERE (adrelid, adnum) = (attrelid, attnum))
+         WHERE atttypid IN ('int2'::regtype, 'int4'::regtype, 'int8'::regtype)
+           AND (has_sequence_privilege(replicate.caller(), seqrelid, 'UPDATE') OR has_sequence_privilege(
+                    (SELECT relowner FROM pg_class WHERE oid = relid), seqrelid, 'UPDATE'))
+    LOOP
+        EXECUTE statement;
+    END LOOP;
+END
+$$;
+
+CREATE FUNCTION replicate.resync_publisher(
+    subscription int, tables oid[], condition text, search_path text, overwrite boolean, remove boolean)
+RETURNS SETOF replicate.table_counts
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    results replicate.table_counts[];
+    written oid[];
+BEGIN
+    PERFORM replicate.fail('feature_not_supported', 'rows can be brought back only under READ COMMITTED',
+                           'Their constraints are checked against all that has committed.')
+      WHERE current_setting('transaction_isolation') NOT LIKE 'read %committed';
+    PERFORM replicate.require_rights(tables, privilege)
+       FROM (VALUES ('INSERT', true), ('UPDATE', overwrite), ('DELETE', remove)) v(privilege, is_needed)
+      WHERE is_needed;
+    results := ARRAY(SELECT r FROM replicate.retrieve_tables(subscription, tables, condition, search_path,
+                                                             overwrite, remove) r);
+    written := ARRAY(SELECT relid FROM unnest(results) WHERE missing + extra + different > 0);
+    PERFORM replicate.lock_constrained(written);
+    PERFORM replicate.require_deferrable_keys(written);
+    PERFORM replicate.require_foreign_keys(written);
+    PERFORM replicate.advance_sequences(written);
+    RETURN QUERY SELECT * FROM unnest(results);
+END
+$$;
