@@ -58,7 +58,11 @@ where_clause(const Shape *shape, Row row)
 						psprintf("%s::text IS NOT DISTINCT FROM %s::%s::text", name,
 								 literal(shape, i, row), column->declared_type));
 		else if (column->is_key)
-			append_item(terms, " AND ", psprintf("%s = %s", name, literal(shape, i, row)));
+			append_item(terms, " AND ",
+						psprintf("%s = %s%s", name, literal(shape, i, row),
+								 OidIsValid(column->binary_type)
+									 ? ""
+									 : psprintf("::%s", column->declared_type)));
 	}
 	if (shape->identity == IDENTITY_KEY)
 		return terms->data;
@@ -138,7 +142,8 @@ sql_text_of_change(const Shape *shape, const FrameChange *change)
 			return psprintf("DELETE FROM ONLY %s WHERE %s;", shape->name,
 							where_clause(shape, change->old_row));
 		case OPERATION_TRUNCATE:
-			return psprintf("TRUNCATE ONLY %s;", shape->name);
+			/* The tables that refer to it went with it on the publisher. */
+			return psprintf("TRUNCATE ONLY %s CASCADE;", shape->name);
 		default:
 			return NULL;
 	}
