@@ -17,6 +17,26 @@ PG_FUNCTION_INFO_V1(replicate_ask_subscriber);
 PG_FUNCTION_INFO_V1(replicate_ask_position);
 PG_FUNCTION_INFO_V1(replicate_check_subscription);
 
+/* Switches to a memory context for connections, and returns the caller's. */
+static MemoryContext
+begin_visit(void)
+{
+	api_require_internal_call();
+	return MemoryContextSwitchTo(
+		AllocSetContextCreate(CurrentMemoryContext, "visit", ALLOCSET_DEFAULT_SIZES));
+}
+
+/* Closes the connections, and returns the answer as text. */
+static Datum
+end_visit(MemoryContext caller, const char *answer)
+{
+	MemoryContext visit = MemoryContextSwitchTo(caller);
+	Datum result = CStringGetTextDatum(answer);
+
+	MemoryContextDelete(visit);
+	return result;
+}
+
 Datum
 replicate_redact(PG_FUNCTION_ARGS)
 {
@@ -27,36 +47,25 @@ replicate_redact(PG_FUNCTION_ARGS)
 Datum
 replicate_ask_subscriber(PG_FUNCTION_ARGS)
 {
-	MemoryContext context =
-		AllocSetContextCreate(CurrentMemoryContext, "ask", ALLOCSET_DEFAULT_SIZES);
-	MemoryContext caller = MemoryContextSwitchTo(context);
+	MemoryContext caller = begin_visit();
 	Remote *remote;
 	char *answer;
-	text *result;
 
-	api_require_internal_call();
 	remote = remote_connect(PG_GETARG_STRING(0), PG_GETARG_BOOL(1));
 	answer = remote_row_to_json(remote_query(remote, PG_GETARG_STRING(2), NO_PARAMETERS), 0);
-	MemoryContextSwitchTo(caller);
-	result = cstring_to_text(answer);
-	MemoryContextDelete(context);
-	PG_RETURN_TEXT_P(result);
+	return end_visit(caller, answer);
 }
 
 /* Raises what loading the articles after the given id would.  Returns the subscriber's address. */
 Datum
 replicate_check_subscription(PG_FUNCTION_ARGS)
 {
-	MemoryContext context =
-		AllocSetContextCreate(CurrentMemoryContext, "check", ALLOCSET_DEFAULT_SIZES);
-	MemoryContext caller = MemoryContextSwitchTo(context);
+	MemoryContext caller = begin_visit();
 	Destination *destination;
 	List *articles = NIL;
 	ListCell *cell;
 	char *address;
-	text *result;
 
-	api_require_internal_call();
 	destination = destination_connect(subscription_load(PG_GETARG_INT32(0)));
 	position_tables_exist(destination->remote);
 	foreach(cell, destination->subscription->articles)
@@ -65,27 +74,20 @@ replicate_check_subscription(PG_FUNCTION_ARGS)
 	initialize_check(destination, articles);
 	schema_script(destination->subscription, remote_version(destination->remote));
 	address = remote_address(destination->remote);
-	MemoryContextSwitchTo(caller);
-	result = cstring_to_text(address);
-	MemoryContextDelete(context);
-	PG_RETURN_TEXT_P(result);
+	return end_visit(caller, address);
 }
 
 /* Returns the subscriber's position, after ending what a halted agent has left running there. */
 Datum
 replicate_ask_position(PG_FUNCTION_ARGS)
 {
-	MemoryContext context =
-		AllocSetContextCreate(CurrentMemoryContext, "position", ALLOCSET_DEFAULT_SIZES);
-	MemoryContext caller = MemoryContextSwitchTo(context);
+	MemoryContext caller = begin_visit();
 	Destination *destination;
 	XLogRecPtr lsn;
 
-	api_require_internal_call();
 	destination = destination_connect(subscription_load(PG_GETARG_INT32(0)));
 	position_claim(destination);
 	lsn = position_load(destination, false) ? destination->position.lsn : InvalidXLogRecPtr;
-	MemoryContextSwitchTo(caller);
-	MemoryContextDelete(context);
+	end_visit(caller, "");
 	PG_RETURN_LSN(lsn);
 }

@@ -33,6 +33,7 @@ bool
 change_note_control(const ReorderBufferTXN *txn, Relation relation, ReorderBufferChange *change)
 {
 	MemoryContext caller;
+	HeapTuple tuple;
 	OriginMark *mark;
 	bool is_null;
 
@@ -40,12 +41,15 @@ change_note_control(const ReorderBufferTXN *txn, Relation relation, ReorderBuffe
 		strcmp(RelationGetRelationName(relation), "origin_marks") != 0 ||
 		RelationGetRelid(relation) != catalog_relid("origin_marks"))
 		return false;
+	tuple = decoded_tuple(change->data.tp.newtuple);
+	if (tuple == NULL)
+		elog(ERROR, "decoded origin mark has no row");
 	caller = MemoryContextSwitchTo(TopMemoryContext);
 	mark = palloc(sizeof(OriginMark));
 	mark->top_xid = txn->xid;
 	mark->subxid = change->txn->xid;
-	mark->subscription = DatumGetInt32(heap_getattr(decoded_tuple(change->data.tp.newtuple), 1,
-													RelationGetDescr(relation), &is_null));
+	mark->subscription =
+		DatumGetInt32(heap_getattr(tuple, 1, RelationGetDescr(relation), &is_null));
 	origin_marks = lappend(origin_marks, mark);
 	MemoryContextSwitchTo(caller);
 	return mark->subscription == 0;

@@ -96,7 +96,7 @@ slot_start_decoding(XLogRecPtr watermark, XLogPageReadCB read_page)
 		channel_send((Message){.kind = MESSAGE_SLOT_LOST}, (Bytes){fault, (int) strlen(fault)},
 					 (Bytes){0}, true);
 	}
-	if (MyReplicationSlot == NULL)
+	if (fault != NULL || XLogRecPtrIsInvalid(watermark))
 	{
 		watermark = create_slot();
 		channel_send((Message){.kind = MESSAGE_NEW_SLOT, .lsn = watermark}, (Bytes){0}, (Bytes){0},

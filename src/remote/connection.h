@@ -5,11 +5,10 @@
 #ifndef REPLICATE_CONNECTION_H
 #define REPLICATE_CONNECTION_H
 
-#include "libpq-fe.h"
 #include "nodes/pg_list.h"
 
-#include "catalog/query.h"
 #include "compat.h"
+#include "remote/rows.h"
 
 /* What went wrong on the subscriber. */
 typedef struct RemoteFailure
@@ -37,8 +36,6 @@ typedef struct Remote
 	void *watcher_argument;
 } Remote;
 
-typedef PGresult RemoteRows;
-
 extern Remote *remote_connect(const char *dsn, bool needs_password);
 extern char *remote_address(const Remote *remote);
 extern char *remote_redact(const char *dsn);
@@ -53,17 +50,6 @@ extern RemoteRows *remote_receive_rows(Remote *remote);
 extern void remote_run(Remote *remote, const char *sql);
 extern RemoteRows *remote_query(Remote *remote, const char *sql, int nparameters,
 								const char *const *parameters);
-extern char *remote_text(const RemoteRows *rows, int row, const char *column);
-extern int64 remote_integer(const RemoteRows *rows, int row, const char *column);
-extern bool remote_boolean(const RemoteRows *rows, int row, const char *column);
-extern Rows *remote_as_rows(const RemoteRows *rows);
-extern char *remote_row_to_json(const RemoteRows *rows, int row);
-
-static inline int
-remote_count(const RemoteRows *rows)
-{
-	return PQntuples(rows);
-}
 
 extern bool error_may_pass(int sqlerrcode);
 pg_noreturn extern void remote_raise(const RemoteFailure *failure, const char *doing);

@@ -1,0 +1,26 @@
+/*
+ * rows.h
+ *	  Reading what a subscriber has answered.
+ */
+#ifndef REPLICATE_ROWS_H
+#define REPLICATE_ROWS_H
+
+#include "libpq-fe.h"
+
+#include "catalog/query.h"
+
+typedef PGresult RemoteRows;
+
+extern char *remote_text(const RemoteRows *rows, int row, const char *column);
+extern int64 remote_integer(const RemoteRows *rows, int row, const char *column);
+extern bool remote_boolean(const RemoteRows *rows, int row, const char *column);
+extern Rows *remote_as_rows(const RemoteRows *rows);
+extern char *remote_row_to_json(const RemoteRows *rows, int row);
+
+static inline int
+remote_count(const RemoteRows *rows)
+{
+	return PQntuples(rows);
+}
+
+#endif
