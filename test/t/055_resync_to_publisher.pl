@@ -6,9 +6,10 @@ use Replicate::Drift;
 use Replicate::Test;
 use Test::More;
 
+my $publisher = start_publisher();
 my $subscriber = start_subscriber();
 my ($pub, $sub) = replicated_pair(
-	start_publisher(), $subscriber, 'origin', q{
+	$publisher, $subscriber, 'origin', q{
 	CREATE TABLE parent (id int GENERATED ALWAYS AS IDENTITY PRIMARY KEY, note text);
 	CREATE TABLE child (id serial PRIMARY KEY, parent int REFERENCES parent);
 	CREATE TABLE keyless (n int);
@@ -68,5 +69,71 @@ $pub->sql(
 	'BEGIN;' . resync_call($back) . '; UPDATE child SET parent = 2 WHERE id IN (1, 30); COMMIT');
 is_mended($pub, $sub, "what else the caller's transaction writes is delivered");
 converges($pub, $twin, 'all three are equal', subscription => 'twin');
+
+# What the publisher's constraints, and its other users, are owed.
+($pub, $sub) = replicated_pair(
+	$publisher, $subscriber, 'guarded', q{
+	CREATE TABLE ranked (id int PRIMARY KEY, rank int UNIQUE DEFERRABLE);
+	CREATE TABLE booked (id int PRIMARY KEY, span int4range, EXCLUDE USING gist (span WITH &&) DEFERRABLE);
+	CREATE TABLE parent (id int PRIMARY KEY);
+	CREATE TABLE child (id int PRIMARY KEY, parent int REFERENCES parent);
+	CREATE TABLE plain (id int PRIMARY KEY);
+	CREATE TABLE copies (n int);
+	CREATE SEQUENCE not_theirs;
+	CREATE TABLE theirs (id int PRIMARY KEY DEFAULT nextval('not_theirs'));
+	CREATE ROLE tenant;
+	ALTER TABLE theirs OWNER TO tenant;
+	INSERT INTO ranked VALUES (1, 1);
+	INSERT INTO parent VALUES (1);
+	INSERT INTO copies SELECT 1 FROM generate_series(1, 5100);
+});
+$sub->sql(
+	"UPDATE ranked SET id = 2;
+	 INSERT INTO booked VALUES (1, '[1,2)');
+	 INSERT INTO child VALUES (1, 1);
+	 INSERT INTO plain VALUES (1);
+	 INSERT INTO theirs VALUES (1000);
+	 TRUNCATE copies;
+	 INSERT INTO copies VALUES (1)");
+
+$before = $pub->contents;
+fails_with($pub, resync_call("'{ranked}'", $back),
+	qr/ranked_rank_key/, qr/condition/, 'a duplicate under a deferrable key is refused');
+fails_with($pub, resync_call("'{booked}'", $back),
+	qr/booked_span_excl/, qr/diff/, 'and so is a deferrable exclusion constraint');
+fails_with(
+	$pub,
+	'BEGIN ISOLATION LEVEL REPEATABLE READ; ' . resync_call("'{plain}'", $back),
+	qr/READ COMMITTED/,
+	qr/\S/, 'and a snapshot that may be old');
+is_deeply($pub->contents, $before, 'the refusals change nothing');
+
+my $open = $pub->session('BEGIN; ' . resync_call("'{child}'", $back));
+my $delete = $pub->start_sql(
+	'DO $$ BEGIN DELETE FROM parent; EXCEPTION WHEN foreign_key_violation THEN END $$');
+ok($pub->blocked_pid, 'deleting the parent of a row that is coming back waits');
+$open->query_safe('COMMIT');
+$delete->finish or die 'the delete failed';
+is($pub->sql('SELECT count(*) FROM child JOIN parent ON parent.id = child.parent'),
+	1, 'and leaves no orphan');
+
+$open->query_safe('BEGIN; ' . resync_call("'{plain}'", $back));
+my ($forward, $forward_pid) = in_background($pub, resync_call("'{plain}'"));
+is($pub->blocked_pid, $forward_pid, 'a resync of the subscriber waits for rows on their way back');
+$open->query_safe('COMMIT');
+$open->quit;
+is($forward->(), '', 'and then finds nothing extra');
+is($_->sql('TABLE plain'), 1, 'so each side has the row') for $pub, $sub;
+
+$pub->sql('GRANT EXECUTE ON FUNCTION replicate.resync TO tenant');
+is($pub->sql('SET SESSION AUTHORIZATION tenant; ' . resync_call("'{theirs}'", $back)),
+	'theirs 1 0 0', 'an owner brings a row back');
+is($pub->sql('SELECT last_value, is_called FROM not_theirs'),
+	'1|f', 'without moving a sequence that it has no rights on');
+
+is( resync($pub, "'{copies}'", $back, 'remove => true'),
+	'copies 0 5099 0',
+	'more surplus copies than a batch holds are reported');
+is($pub->sql('SELECT count(*) FROM copies'), 1, 'and all removed');
 
 done_testing();

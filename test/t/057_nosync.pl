@@ -81,4 +81,18 @@ crash($publisher);
 $lock->quit;
 is_mended($pub, $sub, 'and is taken up again after a crash');
 
+# A writer at the time of the call shows that the two sides cannot be trusted to be equal.
+$pub->call('drop_subscription', 's');
+my $writer = $pub->session("BEGIN; INSERT INTO item VALUES (5, 'five')");
+$pub->sql("INSERT INTO item VALUES (6, 'six')");
+$publisher->psql(
+	'checked', $pub->subscribe_call($sub, init => 'nosync', verify => 'false'),
+	stderr => \my $messages,
+	timeout => $PostgreSQL::Test::Utils::timeout_default,
+	on_error_die => 1);
+like($messages, qr/NOTICE: .*verified after all/, 'verify => false beside a writer gives notice');
+$writer->query_safe('COMMIT');
+$writer->quit;
+is_mended($pub, $sub, 'and loses no row');
+
 done_testing();
