@@ -29,6 +29,11 @@
 /* Covers WAL that no commit announces: running transactions, and other databases. */
 #define FALLBACK_TIMEOUT_MS 1000
 
+/* Above this many transactions a second, a short pause gathers them into cheaper batches. */
+#define BUSY_RATE 2000
+#define RATE_WINDOW_MS 50
+#define BUSY_PAUSE_MS 3
+
 #define RECORDS_BETWEEN_CHECKS 16384
 
 static CaptureSignals *signals;
@@ -96,11 +101,48 @@ is_flushed(XLogRecPtr lsn)
 	return lsn <= GetFlushRecPtr(NULL);
 }
 
+static bool
+is_busy(void)
+{
+	static TimestampTz window_start = 0;
+	static uint64 seen_at_start = 0;
+	static bool was_busy = false;
+	TimestampTz now = GetCurrentTimestamp();
+	long elapsed_ms = TimestampDifferenceMilliseconds(window_start, now);
+
+	if (elapsed_ms >= RATE_WINDOW_MS)
+	{
+		was_busy =
+			(plugin_transactions_seen() - seen_at_start) * 1000 > (uint64) elapsed_ms * BUSY_RATE;
+		seen_at_start = plugin_transactions_seen();
+		window_start = now;
+	}
+	return was_busy;
+}
+
+/* Commits do not end the pause, and so are spared the cost of waking us too. */
+static void
+pause_briefly(void)
+{
+	pg_atomic_write_u64(&signals->caught_up_at, GetCurrentTimestamp());
+	confirm_durable();
+	signals->log_reader = NULL;
+	ResetLatch(MyLatch);
+	process_sleep(BUSY_PAUSE_MS, WAIT_FOR_WAL);
+	signals->log_reader = MyLatch;
+	pg_memory_barrier();
+	process_check_interrupts();
+}
+
 static int
 read_page(XLogReaderState *reader, XLogRecPtr page, int length, XLogRecPtr record, char *buffer)
 {
 	if (page + length > GetFlushRecPtr(NULL))
+	{
 		report_progress();
+		if (pg_atomic_read_u64(&signals->awaited_lsn) <= decoded_lsn && is_busy())
+			pause_briefly();
+	}
 	while (!is_flushed(page + length))
 	{
 		pg_atomic_write_u64(&signals->caught_up_at, GetCurrentTimestamp());
