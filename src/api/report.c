@@ -12,6 +12,7 @@
 
 #include "api/api.h"
 #include "queue/reader.h"
+#include "queue/scan.h"
 #include "worker/registry.h"
 
 /* A worker whose restarts have backed off this far keeps dying. */
@@ -46,12 +47,27 @@ describe_troubles(const Worker *worker)
 	return trouble;
 }
 
+/* An agent that has begun a large transaction early does not know its LSN. */
+static XLogRecPtr
+delivering_until(const MeterReading *reading, XLogRecPtr applied)
+{
+	Position position;
+	Manifest manifest;
+
+	if (XLogRecPtrIsInvalid(reading->delivering_until) && reading->stream != 0 &&
+		scan_find_commit(applied, reading->stream, &position, &manifest))
+		return position.lsn;
+	return reading->delivering_until;
+}
+
 /* Of a subscription's agent, or of capture if the argument is zero. */
 Datum
 replicate_worker_report(PG_FUNCTION_ARGS)
 {
 	int32 subscription = PG_GETARG_INT32(0);
 	WorkerKey key = {MyDatabaseId, subscription != 0 ? WORKER_AGENT : WORKER_CAPTURE, subscription};
+	XLogRecPtr applied = InvalidXLogRecPtr;
+	MeterReading reading = {0};
 	Report report = {0};
 	Worker *worker;
 
@@ -65,25 +81,25 @@ replicate_worker_report(PG_FUNCTION_ARGS)
 		worker = registry_find((WorkerKey){MyDatabaseId, WORKER_MANAGER, 0});
 	if (worker != NULL)
 	{
-		MeterReading reading = meter_read(&worker->meter);
 		CaptureSignals *capture = &worker->capture;
 		XLogRecPtr queued = pg_atomic_read_u64(&capture->queued_lsn);
 
+		reading = meter_read(&worker->meter);
+		applied = pg_atomic_read_u64(&worker->agent.applied_lsn);
 		report_add(&report, Int32GetDatum(worker->pid),
 				   worker->pid != 0 && worker->key.kind == key.kind);
 		report_add_text(&report, describe_troubles(worker));
-		report_add_unless_zero(
-			&report, subscription != 0 ? pg_atomic_read_u64(&worker->agent.applied_lsn) : queued);
+		report_add_unless_zero(&report, subscription != 0 ? applied : queued);
 		report_add_unless_zero(&report, pg_atomic_read_u64(&capture->caught_up_at));
 		report_add(&report, BoolGetDatum(pg_atomic_read_u64(&capture->wanted_lsn) > queued), true);
-		report_add_unless_zero(&report, reading.delivering_until);
-		report_add(&report, Int64GetDatum(reading.commands_done), reading.is_large);
-		report_add(&report, Float8GetDatum(meter_rate(&reading)), true);
-		report_add_text(&report, reading.waiting_for);
 	}
 	LWLockRelease(registry->lock);
 	if (worker == NULL)
 		PG_RETURN_NULL();
+	report_add_unless_zero(&report, delivering_until(&reading, applied));
+	report_add(&report, Int64GetDatum(reading.commands_done), reading.stream != 0);
+	report_add(&report, Float8GetDatum(meter_rate(&reading)), true);
+	report_add_text(&report, reading.waiting_for);
 	PG_RETURN_DATUM(report_to_datum(&report, fcinfo));
 }
 

@@ -191,6 +191,21 @@ end_of(const Batch *batch)
 	return &batch->transactions[batch->ntransactions - 1].position;
 }
 
+/* Takes back a transaction that was applied early.  Nothing may be in flight. */
+static void
+abandon_early(Applier *applier)
+{
+	if (applier->began_early)
+		destination_roll_back(applier->destination, "ROLLBACK");
+	destination_finish_or_raise(applier->destination);
+	applier->began_early = false;
+	applier->reader.lsn = applier->destination->position.lsn;
+	list_free(applier->unchecked);
+	applier->unchecked = NIL;
+	batch_abandon_early(&applier->reader);
+	meter_begin(InvalidXLogRecPtr, 0);
+}
+
 static void
 complete_part(Applier *applier, const Batch *batch)
 {
@@ -200,6 +215,13 @@ complete_part(Applier *applier, const Batch *batch)
 	if (failure != NULL)
 	{
 		destination_raise_unless_in_data(destination, failure);
+
+		/* It may only be that another transaction comes first. */
+		if (batch->is_early)
+		{
+			abandon_early(applier);
+			return;
+		}
 		destination_roll_back(destination, "ROLLBACK TO part");
 		apply_changes_apart(applier, batch->changes, batch->nchanges, end_of(batch));
 	}
@@ -229,8 +251,7 @@ applier_settle(Applier *applier)
 		MemoryContextDelete(batch->context);
 		applier->in_flight = NULL;
 	}
-	return applier->reader.next_piece == 0 ||
-		   applier->reader.next_piece == applier->reader.manifest.pieces;
+	return batch_is_between_transactions(&applier->reader);
 }
 
 static void
@@ -252,9 +273,13 @@ send_batch(Applier *applier, Batch *batch)
 
 	if (!batch->is_part || batch->is_first_part)
 	{
-		meter_begin(end_of(batch)->lsn, batch->is_part);
-		begin(applier, end_of(batch));
+		meter_begin(batch->is_early ? InvalidXLogRecPtr : end_of(batch)->lsn,
+					batch->is_part ? applier->reader.manifest.stream : 0);
+		begin(applier, batch->is_early ? &applier->destination->position : end_of(batch));
 	}
+	else if (applier->began_early && !batch->is_early)
+		position_move(applier->destination, end_of(batch));
+	applier->began_early = batch->is_early;
 	if (batch->is_part)
 		pipeline_run(remote, "SAVEPOINT part", NO_PARAMETERS, NULL);
 	command_send_all(applier->destination, batch->commands);
@@ -296,20 +321,29 @@ report_obstacle(Applier *applier, const Batch *batch)
 }
 
 /*
- * Sends the next batch of what is queued up to head, after completing the one before.  Returns
+ * Sends the next batch of the extent, after completing the one before.  Returns
  * false once all has been committed on the subscriber.
  */
 bool
-applier_step(Applier *applier, XLogRecPtr head)
+applier_step(Applier *applier, const QueueExtent *extent)
 {
 	MemoryContext caller = CurrentMemoryContext;
-	Batch *batch = batch_read(&applier->reader, head);
+	BatchReader *reader = &applier->reader;
+	int64 abandoned = reader->abandoned_stream;
+	Batch *batch;
 	bool is_empty;
 
+	if (!batch_follow_early(reader, extent))
+	{
+		applier_settle(applier);
+		abandon_early(applier);
+		return true;
+	}
+	batch = batch_read(reader, extent);
 	if (batch == NULL)
 	{
 		applier_settle(applier);
-		return false;
+		return reader->abandoned_stream != abandoned;
 	}
 	is_empty = batch->ntransactions == 0;
 	if (!is_empty)
@@ -317,6 +351,22 @@ applier_step(Applier *applier, XLogRecPtr head)
 		MemoryContextSwitchTo(batch->context);
 		fold_batch(batch);
 		applier_settle(applier);
+		MemoryContextSwitchTo(caller);
+	}
+	/* What may stop the subscription waits for its turn, and its LSN. */
+	if (reader->is_early && (batch->obstacle != NULL || batch->new_shapes != NIL))
+	{
+		applier_settle(applier);
+		abandon_early(applier);
+	}
+	if (reader->abandoned_stream != abandoned)
+	{
+		MemoryContextDelete(batch->context);
+		return true;
+	}
+	if (!is_empty)
+	{
+		MemoryContextSwitchTo(batch->context);
 		send_batch(applier, batch);
 		MemoryContextSwitchTo(caller);
 	}

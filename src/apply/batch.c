@@ -5,6 +5,10 @@
  * A batch is whatever is waiting, up to a size: one transaction when all is quiet, tens of
  * thousands in a backlog.  Changes that the subscriber does not take, or has from its first copy,
  * are left out here.
+ *
+ * When capture is behind, a large transaction has committed long before its commit is decoded.  If
+ * nothing else is waiting, its pieces are applied early, as they are queued.  That is a bet that it
+ * is the next to commit and has undone no savepoint; if the bet is lost, all is rolled back.
  */
 #include "postgres.h"
 
@@ -13,9 +17,13 @@
 
 #include "apply/batch.h"
 #include "queue/reader.h"
+#include "queue/scan.h"
 
 #define BATCH_SIZE (8 * 1024 * 1024)
 #define BATCH_CHANGES 200000
+
+/* A large transaction has little to fold, so its parts can be smaller. */
+#define PART_SIZE (3 * 1024 * 1024)
 
 /* A frame whose shapes have been looked up. */
 typedef struct RoutedFrame
@@ -166,14 +174,16 @@ read_part(BatchReader *reader, BatchBuilder *builder)
 	Batch *batch = builder->batch;
 	int first_piece = reader->next_piece;
 
-	while (reader->next_piece < reader->manifest.pieces && !is_full(builder))
+	while (reader->next_piece < reader->manifest.pieces && builder->size < PART_SIZE)
 		if (!read_piece(reader, builder))
 			break;
-	if (reader->next_piece == first_piece)
+	if (reader->next_piece == first_piece && (is_blocked(batch) || !reader->owes_last_part))
 		return;
 	batch->is_part = true;
 	batch->is_first_part = first_piece == 0;
-	batch->is_last_part = reader->next_piece == reader->manifest.pieces;
+	batch->is_last_part = !reader->is_early && reader->next_piece == reader->manifest.pieces;
+	batch->is_early = reader->is_early;
+	reader->owes_last_part &= !batch->is_last_part;
 	add_transaction(builder, &reader->staged, 0);
 	if (batch->is_last_part)
 		reader->lsn = reader->staged.lsn;
@@ -247,13 +257,66 @@ read_transactions(BatchReader *reader, BatchBuilder *builder, RoutedFrame *route
 	return true;
 }
 
+static bool
+has_part_to_read(const BatchReader *reader)
+{
+	return reader->next_piece < reader->manifest.pieces || reader->owes_last_part;
+}
+
+bool
+batch_is_between_transactions(const BatchReader *reader)
+{
+	return reader->next_piece == 0 || (!reader->is_early && !has_part_to_read(reader));
+}
+
+/* Begins or goes on with a transaction that is read early.  Returns false if the bet is lost. */
+bool
+batch_follow_early(BatchReader *reader, const QueueExtent *extent)
+{
+	Manifest manifest;
+
+	if (!reader->is_early)
+	{
+		if (extent->early_stream == 0 || extent->early_stream == reader->abandoned_stream ||
+			extent->early_stream == reader->manifest.stream || reader->lsn < extent->head ||
+			has_part_to_read(reader))
+			return true;
+		reader->is_early = true;
+		reader->staged = (Position){.lsn = PG_UINT64_MAX};
+		reader->manifest = (Manifest){.stream = extent->early_stream};
+		reader->next_piece = 0;
+		reader->ordinal = 0;
+	}
+	if (reader->lsn >= extent->head)
+	{
+		reader->manifest.pieces = extent->early_pieces;
+		return extent->early_stream == reader->manifest.stream;
+	}
+	if (!scan_find_commit(reader->lsn, reader->manifest.stream, &reader->staged, &manifest) ||
+		manifest.nundone > 0)
+		return false;
+	reader->manifest.pieces = manifest.pieces;
+	reader->is_early = false;
+	reader->owes_last_part = true;
+	return true;
+}
+
+/* The transaction will be read from its start when its turn comes. */
+void
+batch_abandon_early(BatchReader *reader)
+{
+	reader->abandoned_stream = reader->manifest.stream;
+	reader->is_early = reader->owes_last_part = false;
+	reader->next_piece = reader->manifest.pieces = 0;
+}
+
 static void
 fill(BatchReader *reader, BatchBuilder *builder, XLogRecPtr head)
 {
 	bool began = catalog_begin();
 	RoutedFrame routed;
 
-	while (reader->next_piece == reader->manifest.pieces && reader->lsn < head && !is_full(builder))
+	while (!has_part_to_read(reader) && reader->lsn < head && !is_full(builder))
 	{
 		XLogRecPtr before = reader->lsn;
 
@@ -263,23 +326,23 @@ fill(BatchReader *reader, BatchBuilder *builder, XLogRecPtr head)
 		if (reader->lsn == before)
 			bytes_report_damage();
 	}
-	if (reader->next_piece < reader->manifest.pieces && builder->batch->ntransactions == 0)
+	if (has_part_to_read(reader) && builder->batch->ntransactions == 0)
 		read_part(reader, builder);
 	catalog_end(began);
 }
 
 /*
- * Returns NULL if all up to head, a position in the queue, has been read or is not due.  The batch
+ * Returns NULL if all of the extent has been read or is not due.  The batch
  * has its own memory context.  It has no transaction if it is blocked at once.
  */
 Batch *
-batch_read(BatchReader *reader, XLogRecPtr head)
+batch_read(BatchReader *reader, const QueueExtent *extent)
 {
 	MemoryContext context;
 	MemoryContext caller;
 	BatchBuilder builder = {.now = GetCurrentTimestamp()};
 
-	if ((reader->lsn >= head && reader->next_piece == reader->manifest.pieces) ||
+	if ((reader->lsn >= extent->head && !has_part_to_read(reader)) ||
 		builder.now < reader->held_until)
 		return NULL;
 	reader->held_until = 0;
@@ -289,7 +352,7 @@ batch_read(BatchReader *reader, XLogRecPtr head)
 	builder.batch->context = context;
 	initStringInfo(&builder.changes);
 	initStringInfo(&builder.transactions);
-	fill(reader, &builder, head);
+	fill(reader, &builder, extent->head);
 	builder.batch->changes = (Change *) builder.changes.data;
 	builder.batch->transactions = (BatchTransaction *) builder.transactions.data;
 	MemoryContextSwitchTo(caller);

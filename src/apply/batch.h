@@ -6,6 +6,7 @@
 #define REPLICATE_BATCH_H
 
 #include "apply/fold.h"
+#include "queue/store.h"
 
 typedef struct BatchTransaction
 {
@@ -24,6 +25,7 @@ typedef struct Batch
 	bool is_part;
 	bool is_first_part;
 	bool is_last_part;
+	bool is_early;			/* read before the position was known */
 	List *new_shapes;		/* of Bytes; they need targets before more can be read */
 	bool ends_at_gap;		/* the queue lacks what follows */
 	const char *obstacle;	/* or why the next transaction cannot be applied */
@@ -46,9 +48,15 @@ typedef struct BatchReader
 	Manifest manifest;
 	int next_piece;
 	uint64 ordinal;
+	bool is_early;		 /* its commit is not queued yet */
+	bool owes_last_part; /* it was, and has to be ended even if no piece is left */
+	int64 abandoned_stream;
 } BatchReader;
 
-extern Batch *batch_read(BatchReader *reader, XLogRecPtr head);
+extern Batch *batch_read(BatchReader *reader, const QueueExtent *extent);
+extern bool batch_follow_early(BatchReader *reader, const QueueExtent *extent);
+extern void batch_abandon_early(BatchReader *reader);
+extern bool batch_is_between_transactions(const BatchReader *reader);
 
 static inline int
 batch_end_of(const Batch *batch, int transaction)

@@ -37,7 +37,7 @@ meter_attach(Meter *meter)
 
 /* A transaction on the subscriber begins. */
 void
-meter_begin(XLogRecPtr until, bool is_large)
+meter_begin(XLogRecPtr until, int64 stream)
 {
 	TimestampTz now = GetCurrentTimestamp();
 
@@ -45,7 +45,7 @@ meter_begin(XLogRecPtr until, bool is_large)
 	if (TimestampDifferenceExceeds(counted_at, now, SAMPLE_INTERVAL_MS))
 		current.samples[0] = current.samples[1] = (MeterSample){now, current.commands};
 	current.delivering_until = until;
-	current.is_large = is_large;
+	current.stream = stream;
 	current.commands_done = 0;
 	publish();
 }
@@ -56,7 +56,7 @@ meter_count(int64 commands)
 {
 	counted_at = GetCurrentTimestamp();
 	current.commands += commands;
-	current.commands_done += current.is_large ? commands : 0;
+	current.commands_done += current.stream != 0 ? commands : 0;
 	if (TimestampDifferenceExceeds(current.samples[1].at, counted_at, SAMPLE_INTERVAL_MS))
 	{
 		current.samples[0] = current.samples[1];

@@ -18,10 +18,10 @@ typedef struct MeterSample
 typedef struct MeterReading
 {
 	XLogRecPtr delivering_until; /* the last transaction of those being applied */
-	bool is_large;				 /* that is one transaction, which goes in parts */
-	int64 commands_done;		 /* of that one */
-	int64 commands;				 /* since the agent started */
-	MeterSample samples[2];		 /* the older first */
+	int64 stream;			/* if that is one that goes in parts; its LSN may not be known then */
+	int64 commands_done;	/* of that one */
+	int64 commands;			/* since the agent started */
+	MeterSample samples[2]; /* the older first */
 	char waiting_for[256];
 } MeterReading;
 
@@ -33,7 +33,7 @@ typedef struct Meter
 } Meter;
 
 extern void meter_attach(Meter *meter);
-extern void meter_begin(XLogRecPtr until, bool is_large);
+extern void meter_begin(XLogRecPtr until, int64 stream);
 extern void meter_count(int64 commands);
 extern void meter_set_wait(const char *reason);
 extern MeterReading meter_read(Meter *meter);

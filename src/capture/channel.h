@@ -26,6 +26,7 @@ typedef struct Message
 {
 	MessageKind kind;
 	int piece;
+	bool is_committed; /* the piece's transaction is, although its commit is yet to be decoded */
 	int64 stream;
 	XLogRecPtr lsn;
 } Message;

@@ -137,7 +137,7 @@ stage_open_transaction(ReorderBufferTXN *txn)
 	const StringInfoData *records = &transactions.builder.records;
 	Bytes head = frame_head(&transactions.builder);
 	Bytes body = {records->data + open_body, records->len - open_body};
-	Stream *stream = stream_create();
+	Stream *stream = stream_create(txn->xid);
 	FrameChange change;
 	Frame frame;
 
@@ -257,7 +257,7 @@ static void
 on_stream_start(LogicalDecodingContext *context, ReorderBufferTXN *txn)
 {
 	if (txn->output_plugin_private == NULL)
-		txn->output_plugin_private = stream_create();
+		txn->output_plugin_private = stream_create(txn->xid);
 }
 
 /* Also comes after a change that a concurrent abort has cut short, which is dropped here. */

@@ -9,6 +9,7 @@
 
 #include "access/transam.h"
 #include "access/xlog.h"
+#include "storage/procarray.h"
 #include "utils/hsearch.h"
 #include "utils/memutils.h"
 
@@ -35,6 +36,7 @@ struct Stream
 {
 	MemoryContext context;
 	int64 id;
+	TransactionId xid;
 	int pieces;
 	uint64 bytes;
 	HTAB *tables;
@@ -45,7 +47,7 @@ struct Stream
 };
 
 Stream *
-stream_create(void)
+stream_create(TransactionId xid)
 {
 	/* Storing a piece advances the WAL, so no stored id can come up again after a restart. */
 	static int64 last_id = 0;
@@ -57,6 +59,7 @@ stream_create(void)
 	last_id = Max(last_id + 1, wal_position);
 	stream->context = context;
 	stream->id = last_id;
+	stream->xid = xid;
 	stream->tables =
 		hash_create("stream tables", 8, &options, HASH_ELEM | HASH_BLOBS | HASH_CONTEXT);
 	stream->capacity = 8;
@@ -109,8 +112,11 @@ stream_count_change(Stream *stream, TransactionId subxid, Bytes shape)
 void
 stream_send_piece(Stream *stream, Bytes head, Bytes changes)
 {
-	channel_send((Message){.kind = MESSAGE_PIECE, .stream = stream->id, .piece = stream->pieces},
-				 head, changes, false);
+	Message message = {.kind = MESSAGE_PIECE, .stream = stream->id, .piece = stream->pieces};
+
+	message.is_committed =
+		!TransactionIdIsInProgress(stream->xid) && TransactionIdDidCommit(stream->xid);
+	channel_send(message, head, changes, false);
 	stream->pieces++;
 	stream->bytes += changes.size;
 }

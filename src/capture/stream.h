@@ -9,7 +9,7 @@
 
 typedef struct Stream Stream;
 
-extern Stream *stream_create(void);
+extern Stream *stream_create(TransactionId xid);
 extern void stream_count_change(Stream *stream, TransactionId subxid, Bytes shape);
 extern void stream_send_piece(Stream *stream, Bytes head, Bytes changes);
 extern bool stream_add_commit(Stream *stream, const Position *position, FrameBuilder *builder);

@@ -81,3 +81,21 @@ scan_count_commands(const QueueScan *scan, uint64 *bytes)
 	*bytes = manifest.bytes;
 	return commands;
 }
+
+/* Is the transaction after the given position the one that was staged as this stream? */
+bool
+scan_find_commit(XLogRecPtr after, int64 stream, Position *position, Manifest *manifest)
+{
+	QueueScan scan;
+	bool found;
+
+	scan_begin(&scan, after, after + 1);
+	found = scan_next(&scan) && scan.transaction.staged;
+	if (found)
+	{
+		*position = scan.transaction.position;
+		frame_read_manifest(&scan.frame, scan.transaction.body, manifest);
+	}
+	scan_end(&scan);
+	return found && manifest->stream == stream;
+}

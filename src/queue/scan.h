@@ -19,6 +19,8 @@ typedef struct QueueScan
 extern void scan_begin(QueueScan *scan, XLogRecPtr after, XLogRecPtr end);
 extern bool scan_next(QueueScan *scan);
 extern bool scan_end(QueueScan *scan);
+extern bool scan_find_commit(XLogRecPtr after, int64 stream, Position *position,
+							 Manifest *manifest);
 extern uint64 *scan_count_commands(const QueueScan *scan, uint64 *bytes);
 
 #endif

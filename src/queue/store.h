@@ -25,6 +25,17 @@ typedef struct QueueRow
 	Bytes frame; /* empty in a marker, whose after is its last.lsn */
 } QueueRow;
 
+/* What a reader can get from the queue at some moment. */
+typedef struct QueueExtent
+{
+	XLogRecPtr queued; /* every commit up to here is in the queue */
+	XLogRecPtr head;   /* the last of those */
+
+	/* A staged transaction that has committed, although its commit is not queued yet; else zero */
+	int64 early_stream;
+	int early_pieces;
+} QueueExtent;
+
 extern void store_insert(int segment, const QueueRow *row);
 extern bool store_fetch(int segment, int64 stream, StrategyNumber strategy, int64 ordinal,
 						bool with_frame, QueueRow *row);

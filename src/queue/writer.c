@@ -143,7 +143,7 @@ find_stream(const QueueWriter *writer, int64 stream)
 }
 
 void
-writer_add_piece(QueueWriter *writer, int64 stream, int piece, Bytes frame)
+writer_add_piece(QueueWriter *writer, int64 stream, int piece, bool is_committed, Bytes frame)
 {
 	OpenStream *open = find_stream(writer, stream);
 
@@ -155,6 +155,11 @@ writer_add_piece(QueueWriter *writer, int64 stream, int piece, Bytes frame)
 		open->stream = stream;
 		writer->open_streams = lappend(writer->open_streams, open);
 		MemoryContextSwitchTo(caller);
+	}
+	if (is_committed && (writer->early_stream == 0 || writer->early_stream == stream))
+	{
+		writer->early_stream = stream;
+		writer->early_pieces = piece + 1;
 	}
 	open->segments |= 1 << writer->segment;
 	store_insert(writer->segment, &(QueueRow){.stream = stream, .ordinal = piece, .frame = frame});
@@ -168,6 +173,8 @@ writer_end_stream(QueueWriter *writer, int64 stream)
 
 	if (open == NULL)
 		return;
+	if (writer->early_stream == stream)
+		writer->early_stream = writer->early_pieces = 0;
 	writer->open_streams = list_delete_ptr(writer->open_streams, open);
 	if (open->segments != 1 << writer->segment)
 		settle_segments(writer);

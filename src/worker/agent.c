@@ -36,25 +36,21 @@
 /* For the hint of an error */
 static char *quoted_name = NULL;
 
-/* The queue ends with the transaction at *head, and has every commit up to the result. */
-static XLogRecPtr
-read_queue_extent(XLogRecPtr *head)
+static QueueExtent
+read_queue_extent(void)
 {
-	XLogRecPtr queued = registry_read_queued(head);
+	QueueExtent extent = registry_read_extent();
 	QueueRow row;
 
-	if (!XLogRecPtrIsInvalid(queued))
-		return queued;
-	*head = queue_read_head(&row) ? row.last.lsn : InvalidXLogRecPtr;
-	return *head;
+	if (XLogRecPtrIsInvalid(extent.queued) && queue_read_head(&row))
+		extent.queued = extent.head = row.last.lsn;
+	return extent;
 }
 
 static void
 await_queued(Agent *agent, XLogRecPtr lsn)
 {
-	XLogRecPtr head;
-
-	while (read_queue_extent(&head) < lsn)
+	while (read_queue_extent().queued < lsn)
 	{
 		registry_request_capture(Min(lsn, GetXLogInsertEndRecPtr()), true);
 		remote_idle(agent->destination->remote, CAPTURE_POLL_MS);
@@ -223,14 +219,19 @@ agent_step(Agent *agent, XLogRecPtr *shown)
 	Destination *destination = agent->destination;
 	const BatchReader *reader = &agent->applier->reader;
 	XLogRecPtr before = destination->position.lsn;
-	XLogRecPtr head;
+	QueueExtent extent;
 	bool is_busy;
 
 	MemoryContextReset(CurrentMemoryContext);
 	process_check_interrupts();
-	agent->queued = read_queue_extent(&head);
+	extent = read_queue_extent();
+	agent->queued = extent.queued;
+
+	/* Cuts and the delay go by a transaction's commit, so they cannot do without it. */
+	if (!agent->is_consistent || agent->subscription->apply_delay > 0)
+		extent.early_stream = 0;
 	meter_set_wait("");
-	is_busy = applier_step(agent->applier, head);
+	is_busy = applier_step(agent->applier, &extent);
 	if (!is_busy || destination->position.lsn != before)
 		note_health(agent);
 	if (!agent->is_loader)
@@ -245,7 +246,6 @@ void
 agent_sleep(Agent *agent, long timeout_ms)
 {
 	TimestampTz held_until = agent->applier->reader.held_until;
-	XLogRecPtr head;
 
 	if (held_until != 0)
 	{
@@ -253,6 +253,8 @@ agent_sleep(Agent *agent, long timeout_ms)
 		timeout_ms =
 			Min(timeout_ms, TimestampDifferenceMilliseconds(GetCurrentTimestamp(), held_until));
 	}
+	else if (agent->applier->reader.is_early)
+		timeout_ms = CAPTURE_POLL_MS;
 	else if (!agent->is_consistent)
 	{
 		registry_request_capture(agent->last_cut, true);
@@ -260,7 +262,7 @@ agent_sleep(Agent *agent, long timeout_ms)
 	}
 
 	/* Waiting for the subscriber may have swallowed a wake-up. */
-	if (read_queue_extent(&head) == agent->queued)
+	if (read_queue_extent().queued == agent->queued)
 		remote_idle(agent->destination->remote, timeout_ms);
 }
 

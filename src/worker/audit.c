@@ -44,14 +44,14 @@ queue_head(void)
 static bool
 catch_up(Audit *audit, XLogRecPtr lsn, Oid locked_table)
 {
-	XLogRecPtr head;
+	QueueExtent extent = {0};
 
 	if (await_delivery(audit->subscription->id, lsn, locked_table))
 		return true;
 	if (audit->applier == NULL)
 		return false;
-	head = queue_head();
-	while (applier_step(audit->applier, head))
+	extent.head = queue_head();
+	while (applier_step(audit->applier, &extent))
 		CHECK_FOR_INTERRUPTS();
 	return audit->applier->reader.held_until == 0;
 }

@@ -46,9 +46,7 @@ is_synced(int32 subscription, XLogRecPtr lsn)
 static bool
 is_queued(XLogRecPtr lsn)
 {
-	XLogRecPtr head;
-
-	return registry_read_queued(&head) >= lsn;
+	return registry_read_extent().queued >= lsn;
 }
 
 /* Raises the cause if there is no point in waiting; see check_wait() in SQL. */

@@ -71,7 +71,7 @@ store_message(QueueWriter *writer, const Message *message, Bytes body)
 			writer_add_transactions(writer, body);
 			break;
 		case MESSAGE_PIECE:
-			writer_add_piece(writer, message->stream, message->piece, body);
+			writer_add_piece(writer, message->stream, message->piece, message->is_committed, body);
 			break;
 		case MESSAGE_STREAM_END:
 			writer_end_stream(writer, message->stream);
@@ -98,6 +98,15 @@ announce(const QueueWriter *writer, XLogRecPtr decoded_lsn)
 		pg_atomic_write_u64(&signals->head_at, GetCurrentTimestamp());
 	pg_atomic_exchange_u64(&signals->head_lsn, writer->head.lsn);
 	pg_atomic_exchange_u64(&signals->queued_lsn, queued);
+	if (signals->early_stream != writer->early_stream ||
+		signals->early_pieces != writer->early_pieces)
+	{
+		LWLockAcquire(registry->lock, LW_EXCLUSIVE);
+		signals->early_stream = writer->early_stream;
+		signals->early_pieces = writer->early_pieces;
+		LWLockRelease(registry->lock);
+		has_changes = true;
+	}
 	if (has_changes || previous < pg_atomic_read_u64(&signals->awaited_lsn))
 	{
 		registry_wake(WORKER_AGENT);

@@ -427,23 +427,25 @@ find_capture(void)
 	return cached;
 }
 
-/* Returns how far this database's commits are queued, or zero if capture is not running. */
-XLogRecPtr
-registry_read_queued(XLogRecPtr *head)
+/* Returns the extent of this database's queue, or zeros if capture is not running. */
+QueueExtent
+registry_read_extent(void)
 {
-	XLogRecPtr queued = InvalidXLogRecPtr;
+	QueueExtent extent = {0};
 	Worker *worker;
 
 	LWLockAcquire(registry->lock, LW_SHARED);
 	worker = registry_find((WorkerKey){MyDatabaseId, WORKER_CAPTURE, 0});
 	if (worker != NULL)
 	{
-		queued = pg_atomic_read_u64(&worker->capture.queued_lsn);
+		extent.queued = pg_atomic_read_u64(&worker->capture.queued_lsn);
 		pg_read_barrier();
-		*head = pg_atomic_read_u64(&worker->capture.head_lsn);
+		extent.head = pg_atomic_read_u64(&worker->capture.head_lsn);
+		extent.early_stream = worker->pid != 0 ? worker->capture.early_stream : 0;
+		extent.early_pieces = worker->capture.early_pieces;
 	}
 	LWLockRelease(registry->lock);
-	return queued;
+	return extent;
 }
 
 /* Wakes this database's workers of one kind.  Without the lock, at worst it wakes a stranger. */

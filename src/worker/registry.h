@@ -13,6 +13,7 @@
 #include "storage/lwlock.h"
 
 #include "apply/meter.h"
+#include "queue/store.h"
 #include "sync/progress.h"
 
 typedef enum WorkerKind
@@ -42,7 +43,9 @@ typedef struct CaptureSignals
 	pg_atomic_uint64 head_lsn;	   /* the last of those */
 	pg_atomic_uint64 head_at;	   /* when it was queued */
 	pg_atomic_uint64 caught_up_at; /* when the log reader last saw the end of WAL */
-	Latch *volatile log_reader;	   /* NULL while commits need not wake it */
+	int64 early_stream;			   /* this and the next are under the registry's lock */
+	int early_pieces;
+	Latch *volatile log_reader; /* NULL while commits need not wake it */
 } CaptureSignals;
 
 typedef struct AgentSignals
@@ -116,7 +119,7 @@ extern void registry_end_session(int code, Datum argument);
 extern void registry_note_health(void);
 extern void registry_note_exit(Worker *worker);
 extern Worker *registry_find(WorkerKey key);
-extern XLogRecPtr registry_read_queued(XLogRecPtr *head);
+extern QueueExtent registry_read_extent(void);
 extern void registry_wake(WorkerKind kind);
 extern void registry_request_capture(XLogRecPtr lsn, bool wake_agents);
 
