@@ -42,6 +42,7 @@ typedef struct Destination
 	HTAB *routes;
 	Position position; /* as committed there */
 	Planner planner;
+	bool is_reading;	/* in the transaction of a comparison */
 	bool is_worn;		/* it has prepared so much that a fresh session is better */
 	List *lent_routes;	/* those with a loan */
 	int64 revision;		/* of the position row */

@@ -62,6 +62,7 @@ struct Listing
 void
 compare_begin_reading(Destination *destination, Oid relid)
 {
+	destination->is_reading = true;
 	destination_use_planner(destination, PLANNER_ORDINARY);
 	destination_finish_or_raise(destination);
 	remote_run(
@@ -76,7 +77,10 @@ compare_begin_reading(Destination *destination, Oid relid)
 void
 compare_end_reading(Destination *destination)
 {
-	destination_commit(destination);
+	if (destination->is_reading)
+		destination_commit(destination);
+	destination_finish_or_raise(destination);
+	destination->is_reading = false;
 }
 
 /* The caller has locked the table.  condition is SQL on "t". */

@@ -189,7 +189,7 @@ fails_with($pub, resync_call("'{other}'"),
 	qr/item/, qr/\S/, 'the conflict of a table that is not chosen stands');
 is($sub->sql('TABLE item'), '3|local', 'and that table is left alone');
 
-is(resync($pub), 'item 1 0 0', 'resync delivers the backlog and mends the rest');
+is(resync($pub), 'item 2 0 1', 'resync repairs the backlog, mends the rest and counts both');
 is($pub->status('state, last_error'), 'replicating|', 'the subscription runs again');
 $pub->sql("INSERT INTO item VALUES (4, 'four')");
 $pub->sync;
