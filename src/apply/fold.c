@@ -234,6 +234,7 @@ assign(Fold *fold, TrackedRow *row)
 		statement->fold_serial = fold->serial;
 		statement->command = command_create(statement);
 		fold->commands = lappend(fold->commands, statement->command);
+		row->target->commands_in_run++;
 	}
 	command_add_row(statement->command, row->net);
 }
@@ -256,16 +257,25 @@ finish_command(Command *command)
 	command_encode(command);
 }
 
-/* Rows that keep their key go first: a key that another row moves to must not find that row. */
+/*
+ * A COPY waits for all before it, and the next batch cannot be folded meanwhile, so it goes first
+ * if its table has no other command.  Rows that keep their key are updated before those that do
+ * not: a key that another row moves to must not find that row.
+ */
+static int
+rank_of(const Command *command)
+{
+	const Statement *statement = command->statement;
+
+	if (statement->form.kind == STATEMENT_COPY && statement->target->commands_in_run == 1)
+		return -1;
+	return 2 * (int) statement->form.kind + statement->form.changes_key;
+}
+
 static int
 compare_commands(const ListCell *a, const ListCell *b)
 {
-	const StatementForm *first = &((Command *) lfirst(a))->statement->form;
-	const StatementForm *second = &((Command *) lfirst(b))->statement->form;
-
-	if (first->kind != second->kind)
-		return (int) first->kind - (int) second->kind;
-	return (int) first->changes_key - (int) second->changes_key;
+	return rank_of(lfirst(a)) - rank_of(lfirst(b));
 }
 
 static bool
@@ -298,6 +308,8 @@ fold_run(const Change *changes, int count)
 	foreach(cell, fold.commands)
 		finish_command(lfirst(cell));
 	list_sort(fold.commands, compare_commands);
+	foreach(cell, fold.commands)
+		((Command *) lfirst(cell))->statement->target->commands_in_run = 0;
 	return fold.commands;
 }
 

@@ -66,7 +66,8 @@ typedef struct Target
 	List *statements;
 	struct Target *other_shape; /* links the table's targets in a ring */
 	uint64 run_serial;			/* of the last run of changes that it was part of */
-	uint64 send_serial;			/* likewise, of the last commands that were sent */
+	int commands_in_run;
+	uint64 send_serial; /* of the last commands that were sent */
 } Target;
 
 /* An expression that changes with whatever a Target records of the table c.oid. */
