@@ -5,7 +5,6 @@
 #include "postgres.h"
 
 #include "miscadmin.h"
-#include "storage/lock.h"
 #include "utils/memutils.h"
 #include "utils/timestamp.h"
 
@@ -64,10 +63,12 @@ check_state(int32 subscription, bool timed_out, bool accepts_halt)
 static void
 yield_to_waiters(Oid relid)
 {
-	LOCKTAG tag;
+	/* LockHasWaiters() cannot be asked about a lock that was taken by the fast path. */
+	Rows *waiters = catalog_query(
+		"SELECT FROM pg_locks WHERE relation = $1::oid AND database = $2::oid AND NOT granted",
+		PARAMETERS(integer_to_text(relid), integer_to_text(MyDatabaseId)));
 
-	SET_LOCKTAG_RELATION(tag, MyDatabaseId, relid);
-	if (LockHasWaiters(&tag, AccessShareLock, false))
+	if (waiters->count > 0)
 		ereport(
 			ERROR, errcode(ERRCODE_LOCK_NOT_AVAILABLE),
 			errmsg(
