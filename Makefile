@@ -10,10 +10,13 @@ OBJS = $(patsubst $(top)%.c,%.o,$(wildcard $(top)src/*.c $(top)src/*/*.c))
 DATA_built = replicate--$(version).sql
 
 # The extension script, in the order in which it is joined.
+in_folder = $(sort $(patsubst $(top)src/sql/%,%,$(wildcard $(top)src/sql/$(1)/*.sql)))
 SCRIPT_PARTS = $(addprefix $(top)src/sql/, \
 	tables.sql queue.sql internal.sql history.sql \
-	$(sort $(patsubst $(top)src/sql/%,%,$(wildcard $(top)src/sql/script/*.sql))) \
-	setup.sql names.sql articles.sql publications.sql views.sql status.sql subscriptions.sql capture.sql \
+	$(call in_folder,script) \
+	setup.sql names.sql options.sql filters.sql articles.sql \
+	$(call in_folder,ddl) sequences.sql publications.sql article_options.sql article_calls.sql \
+	templates.sql views.sql status.sql subscriptions.sql capture.sql \
 	validation.sql retrieve.sql resync.sql browse.sql skip.sql privileges.sql)
 
 PG_CPPFLAGS = -I$(top)src -I$(libpq_srcdir)

@@ -6,6 +6,7 @@
 #define REPLICATE_COMPAT_H
 
 #include "access/transam.h"
+#include "replication/message.h"
 #include "replication/slot.h"
 
 #if PG_VERSION_NUM < 150000
@@ -26,6 +27,8 @@
 #else
 #define WaitEventExtensionNew(name) ((void) (name), PG_WAIT_EXTENSION)
 #define LockHeldByMe(tag, mode, or_stronger) (LockOrStrongerHeldByMe(tag, mode))
+#define LogLogicalMessage(prefix, message, size, transactional, flush) \
+	LogLogicalMessage(prefix, message, size, transactional)
 #define decoded_tuple(buffer) ((buffer) ? &(buffer)->tuple : NULL)
 #define ReplicationSlotCreate(name, db_specific, persistency, two_phase, failover, synced) \
 	ReplicationSlotCreate(name, db_specific, persistency, two_phase)

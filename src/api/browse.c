@@ -8,6 +8,7 @@
  */
 #include "postgres.h"
 
+#include "catalog/pg_type.h"
 #include "funcapi.h"
 #include "utils/guc.h"
 #include "utils/json.h"
@@ -45,6 +46,8 @@ typedef struct CommandListing
 {
 	ChangeCursor *cursor;
 	List *relids;
+	char *last_record;
+	int32 last_publication;
 } CommandListing;
 
 static void
@@ -78,9 +81,10 @@ shares_of(const QueueScan *scan, const Subscription *subscription, uint64 *bytes
 	{
 		Shape *shape = commands[i] > 0 ? shape_decode(scan->frame.shapes[i]) : NULL;
 
-		if (shape != NULL && (subscription == NULL ||
-							  (list_member_int(shape->publications, subscription->publication) &&
-							   !subscription_skips(subscription, scan->lsn, shape->relid))))
+		if (shape != NULL &&
+			(subscription == NULL ||
+			 (shape_find_article(shape->articles, subscription->publication) != NULL &&
+			  !subscription_skips(subscription, scan->lsn, shape->relid))))
 			add_share(&shares, shape, commands[i]);
 	}
 	return shares;
@@ -242,6 +246,44 @@ describe_command(FunctionCallInfo fcinfo, const ChangeCursor *cursor)
 	return report_to_datum(&report, fcinfo);
 }
 
+/* Returns NULL for the end of a call, and for what is only another publication's copy of a record.
+ */
+static char *
+text_of_record(CommandListing *listing, MemoryContext context)
+{
+	const ChangeCursor *cursor = listing->cursor;
+	char *record = value_to_text(TEXTOID, row_value_at(cursor->change.new_row, 0));
+	int32 publication = ((ShapeArticle *) linitial(cursor->shape->articles))->publication;
+	char *text =
+		record[0] == '\0'
+			? NULL
+			: rows_text(catalog_query("SELECT $1::jsonb ->> 'text' AS text", PARAMETERS(record)), 0,
+						"text");
+
+	if (text == NULL || (listing->last_record != NULL && strcmp(text, listing->last_record) == 0 &&
+						 publication != listing->last_publication))
+		return NULL;
+	if (listing->last_record != NULL)
+		pfree(listing->last_record);
+	listing->last_record = MemoryContextStrdup(context, text);
+	listing->last_publication = publication;
+	return text;
+}
+
+static Datum
+describe_record(FunctionCallInfo fcinfo, const ChangeCursor *cursor, const char *text)
+{
+	Report report = {0};
+
+	report_add_integer(&report, cursor->ordinal);
+	report_add_text(&report, cursor->shape->name);
+	report_add_text(&report, cursor->shape->name);
+	report_add_text(&report, NULL);
+	report_add_text(&report, NULL);
+	report_add_text(&report, text);
+	return report_to_datum(&report, fcinfo);
+}
+
 /* The tables and the search path are arrays in their text form. */
 Datum
 replicate_read_commands(PG_FUNCTION_ARGS)
@@ -263,7 +305,17 @@ replicate_read_commands(PG_FUNCTION_ARGS)
 	call = SRF_PERCALL_SETUP();
 	listing = call->user_fctx;
 	while (changes_next(listing->cursor))
-		if (list_member_oid(listing->relids, listing->cursor->shape->relid))
+	{
+		Oid relid = listing->cursor->shape->relid;
+		char *text;
+
+		if (!list_member_oid(listing->relids, relid))
+			continue;
+		if (!shape_is_record(relid))
 			SRF_RETURN_NEXT(call, describe_command(fcinfo, listing->cursor));
+		text = text_of_record(listing, call->multi_call_memory_ctx);
+		if (text != NULL)
+			SRF_RETURN_NEXT(call, describe_record(fcinfo, listing->cursor, text));
+	}
 	SRF_RETURN_DONE(call);
 }

@@ -51,7 +51,7 @@ put_counts(FunctionCallInfo fcinfo, const Comparison *comparison, const int64 *c
 {
 	Report report = {0};
 
-	report_add(&report, ObjectIdGetDatum(RelationGetRelid(comparison->relation)), true);
+	report_add(&report, ObjectIdGetDatum(RelationGetRelid(comparison->source.relation)), true);
 	report_add_integer(&report, comparison->rows[SIDE_PUBLISHER]);
 	report_add_integer(&report, comparison->rows[SIDE_SUBSCRIBER]);
 	for (int kind = 0; kind < MISMATCH_KINDS; kind++)
@@ -120,7 +120,8 @@ mend_one_table(Audit *audit, Comparison *comparison, void *argument)
 {
 	FunctionCallInfo fcinfo = argument;
 	Mend mend = {comparison, audit->writer, PG_GETARG_INT32(4), audit_hold_delivery, audit};
-	const Route *route = destination_route(audit->writer, RelationGetRelid(comparison->relation));
+	const Route *route =
+		destination_route(audit->writer, RelationGetRelid(comparison->source.relation));
 
 	compare_digests(comparison);
 	mend_table(&mend);
@@ -169,7 +170,8 @@ mend_skipped_table(Audit *audit, Comparison *comparison, void *argument)
 	{
 		MemoryContext caller = MemoryContextSwitchTo(call->context);
 
-		call->left_over = lappend_oid(call->left_over, RelationGetRelid(comparison->relation));
+		call->left_over =
+			lappend_oid(call->left_over, RelationGetRelid(comparison->source.relation));
 		MemoryContextSwitchTo(caller);
 	}
 	put_counts(fcinfo, comparison, mend.counts);

@@ -71,12 +71,13 @@ replicate_restart_agent(PG_FUNCTION_ARGS)
 	PG_RETURN_VOID();
 }
 
+/* The argument says if agents must look at the tables' names again. */
 Datum
 replicate_announce_ddl(PG_FUNCTION_ARGS)
 {
-	/* A table may have been renamed. */
 	api_require_internal_call();
-	CacheInvalidateRelcacheByRelid(catalog_relid("publication_tables"));
+	if (PG_GETARG_BOOL(0))
+		CacheInvalidateRelcacheByRelid(catalog_relid("publication_tables"));
 	hooks_wake_workers_at_commit();
 	PG_RETURN_VOID();
 }
@@ -89,6 +90,7 @@ replicate_announce_article(PG_FUNCTION_ARGS)
 	TupleDesc descriptor;
 	Datum relid;
 	bool is_null;
+	bool is_streamed;
 
 	api_require_internal_call();
 	if (!CALLED_AS_TRIGGER(fcinfo))
@@ -98,7 +100,16 @@ replicate_announce_article(PG_FUNCTION_ARGS)
 		heap_getattr(trigger->tg_trigtuple, SPI_fnumber(descriptor, "relid"), descriptor, &is_null);
 	if (SearchSysCacheExists1(RELOID, relid))
 		CacheInvalidateRelcacheByRelid(DatumGetObjectId(relid));
-	CacheInvalidateRelcache(trigger->tg_relation);
-	hooks_wake_workers_at_commit();
+
+	/* Agents learn from the stream what DDL creates and drops. */
+	is_streamed =
+		strcmp(SPI_getvalue(trigger->tg_trigtuple, descriptor, SPI_fnumber(descriptor, "init")),
+			   "stream") == 0;
+	if (TRIGGER_FIRED_BY_UPDATE(trigger->tg_event) ||
+		(TRIGGER_FIRED_BY_INSERT(trigger->tg_event) && !is_streamed))
+	{
+		CacheInvalidateRelcache(trigger->tg_relation);
+		hooks_wake_workers_at_commit();
+	}
 	return PointerGetDatum(NULL);
 }

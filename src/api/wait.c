@@ -36,6 +36,7 @@ replicate_await_sync(PG_FUNCTION_ARGS)
 				errhint("Commit first."));
 	PreventCommandDuringRecovery("wait_for_sync()");
 	await_sync(PG_GETARG_INT32(0), GetXLogInsertEndRecPtr(), PG_GETARG_TIMESTAMPTZ(1));
+	await_conflicts(PG_GETARG_INT32(0));
 	PG_RETURN_VOID();
 }
 

@@ -13,6 +13,7 @@
  */
 #include "postgres.h"
 
+#include "apply/migration.h"
 #include "miscadmin.h"
 #include "utils/memutils.h"
 
@@ -38,15 +39,16 @@ applier_create(Destination *destination)
 	return applier;
 }
 
-static void
-begin(Applier *applier, const Position *end)
+void
+applier_begin(Applier *applier, const Position *end)
 {
 	destination_begin(applier->destination);
 	position_move(applier->destination, end);
 }
 
-static void
-commit(Applier *applier, const Position *end)
+/* Deferrable keys hold again at the end of a transaction. */
+void
+applier_check_keys(Applier *applier, const Position *transaction)
 {
 	Destination *destination = applier->destination;
 
@@ -59,12 +61,18 @@ commit(Applier *applier, const Position *end)
 			break;
 		if (repairs == MOST_REPAIRS)
 			remote_raise(failure, "remove duplicates under a deferrable key");
-		repair_duplicates(destination, end, failure);
+		repair_duplicates(destination, transaction, failure);
 	}
 	list_free(applier->unchecked);
 	applier->unchecked = NIL;
-	destination_commit(destination);
-	destination->position = *end;
+}
+
+void
+applier_commit(Applier *applier, const Position *end)
+{
+	applier_check_keys(applier, end);
+	destination_commit(applier->destination);
+	applier->destination->position = *end;
 }
 
 static void
@@ -122,6 +130,17 @@ apply_changes_apart(Applier *applier, const Change *changes, int count, const Po
 	MemoryContextDelete(context);
 }
 
+/* Applies changes of one transaction in the open one, and waits for the outcome. */
+void
+applier_apply(Applier *applier, const Change *changes, int count, const Position *transaction)
+{
+	note_unchecked(applier, changes, count);
+	if (count > 0 && command_try_all(applier->destination, fold_changes(changes, count)) != NULL)
+		apply_changes_apart(applier, changes, count, transaction);
+	destination_finish_or_raise(applier->destination);
+	meter_count(count);
+}
+
 static List *
 fold_transactions(const Batch *batch, int first, int count)
 {
@@ -140,11 +159,11 @@ commit_or_roll_back(Applier *applier, const Position *end)
 
 	if (failure == NULL)
 	{
-		commit(applier, end);
+		applier_commit(applier, end);
 		return true;
 	}
 	destination_raise_unless_in_data(applier->destination, failure);
-	destination_roll_back(applier->destination, "ROLLBACK");
+	destination_roll_back(applier->destination, NULL);
 	return false;
 }
 
@@ -165,16 +184,16 @@ apply_transactions_apart(Applier *applier, const Batch *batch)
 		CHECK_FOR_INTERRUPTS();
 		if (length < batch->ntransactions)
 		{
-			begin(applier, &last->position);
+			applier_begin(applier, &last->position);
 			command_send_all(applier->destination, fold_transactions(batch, done, length));
 			succeeded = commit_or_roll_back(applier, &last->position);
 		}
 		if (!succeeded && length == 1)
 		{
-			begin(applier, &last->position);
+			applier_begin(applier, &last->position);
 			apply_changes_apart(applier, batch->changes + last->first_change,
 								batch_end_of(batch, done) - last->first_change, &last->position);
-			commit(applier, &last->position);
+			applier_commit(applier, &last->position);
 		}
 		stride = next_stride(length, succeeded);
 		if (succeeded || length == 1)
@@ -196,7 +215,7 @@ static void
 abandon_early(Applier *applier)
 {
 	if (applier->began_early)
-		destination_roll_back(applier->destination, "ROLLBACK");
+		destination_roll_back(applier->destination, NULL);
 	destination_finish_or_raise(applier->destination);
 	applier->began_early = false;
 	applier->reader.lsn = applier->destination->position.lsn;
@@ -222,13 +241,13 @@ complete_part(Applier *applier, const Batch *batch)
 			abandon_early(applier);
 			return;
 		}
-		destination_roll_back(destination, "ROLLBACK TO part");
+		destination_roll_back(destination, "part");
 		apply_changes_apart(applier, batch->changes, batch->nchanges, end_of(batch));
 	}
 	note_unchecked(applier, batch->changes, batch->nchanges);
 	pipeline_run(destination->remote, "RELEASE part", NO_PARAMETERS, NULL);
 	if (batch->is_last_part)
-		commit(applier, end_of(batch));
+		applier_commit(applier, end_of(batch));
 }
 
 /* Waits for the batch in flight.  Returns whether the subscriber is between transactions. */
@@ -275,7 +294,7 @@ send_batch(Applier *applier, Batch *batch)
 	{
 		meter_begin(batch->is_early ? InvalidXLogRecPtr : end_of(batch)->lsn,
 					batch->is_part ? applier->reader.manifest.stream : 0);
-		begin(applier, batch->is_early ? &applier->destination->position : end_of(batch));
+		applier_begin(applier, batch->is_early ? &applier->destination->position : end_of(batch));
 	}
 	else if (applier->began_early && !batch->is_early)
 		position_move(applier->destination, end_of(batch));
@@ -331,6 +350,7 @@ applier_step(Applier *applier, const QueueExtent *extent)
 	BatchReader *reader = &applier->reader;
 	int64 abandoned = reader->abandoned_stream;
 	Batch *batch;
+	XLogRecPtr record_lsn;
 	bool is_empty;
 
 	if (!batch_follow_early(reader, extent))
@@ -354,7 +374,8 @@ applier_step(Applier *applier, const QueueExtent *extent)
 		MemoryContextSwitchTo(caller);
 	}
 	/* What may stop the subscription waits for its turn, and its LSN. */
-	if (reader->is_early && (batch->obstacle != NULL || batch->new_shapes != NIL))
+	if (reader->is_early &&
+		(batch->obstacle != NULL || batch->new_shapes != NIL || batch->ends_at_record))
 	{
 		applier_settle(applier);
 		abandon_early(applier);
@@ -372,9 +393,15 @@ applier_step(Applier *applier, const QueueExtent *extent)
 	}
 	if (batch->ends_at_gap || batch->obstacle != NULL)
 		report_obstacle(applier, batch);
+	record_lsn = batch->ends_at_record ? batch->blocked_lsn : InvalidXLogRecPtr;
 	if (batch->new_shapes != NIL)
 		resolve_shapes(applier, batch->new_shapes, batch->blocked_lsn);
 	if (is_empty)
 		MemoryContextDelete(batch->context);
+	if (!XLogRecPtrIsInvalid(record_lsn))
+	{
+		applier_settle(applier);
+		migration_apply(applier, record_lsn);
+	}
 	return true;
 }

@@ -11,13 +11,21 @@ typedef struct Applier
 {
 	Destination *destination;
 	BatchReader reader;
-	Batch *in_flight; /* the subscriber is working on it */
-	bool began_early; /* its open transaction has not moved the position yet */
-	List *unchecked;  /* targets whose deferrable keys must be checked before the commit */
+	Batch *in_flight;  /* the subscriber is working on it */
+	bool began_early;  /* its open transaction has not moved the position yet */
+	List *unchecked;   /* targets whose deferrable keys must be checked before the commit */
+	uint64 migrations; /* counts the transactions with DDL or calls */
 } Applier;
 
 extern Applier *applier_create(Destination *destination);
 extern bool applier_step(Applier *applier, const QueueExtent *extent);
 extern bool applier_settle(Applier *applier);
+
+/* For transactions that are applied a step at a time */
+extern void applier_begin(Applier *applier, const Position *end);
+extern void applier_apply(Applier *applier, const Change *changes, int count,
+						  const Position *transaction);
+extern void applier_check_keys(Applier *applier, const Position *transaction);
+extern void applier_commit(Applier *applier, const Position *end);
 
 #endif

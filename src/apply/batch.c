@@ -3,8 +3,8 @@
  *	  Takes as much from the queue as goes to the subscriber at once.
  *
  * A batch is whatever is waiting, up to a size: one transaction when all is quiet, tens of
- * thousands in a backlog.  Changes that the subscriber does not take, or has from its first copy,
- * are left out here.
+ * thousands in a backlog.  It ends before a transaction with DDL, whose later rows cannot be
+ * read until that has run.
  *
  * When capture is behind, a large transaction has committed long before its commit is decoded.  If
  * nothing else is waiting, its pieces are applied early, as they are queued.  That is a bet that it
@@ -15,6 +15,7 @@
 #include "utils/memutils.h"
 #include "utils/timestamp.h"
 
+#include "apply/admit.h"
 #include "apply/batch.h"
 #include "queue/reader.h"
 #include "queue/scan.h"
@@ -29,7 +30,7 @@
 typedef struct RoutedFrame
 {
 	Frame frame;
-	const Subscription *subscription;
+	Destination *destination;
 	Route **routes;	  /* NULL where the subscriber does not take the table */
 	Target **targets; /* NULL where it has not been resolved yet */
 } RoutedFrame;
@@ -41,37 +42,31 @@ typedef struct BatchBuilder
 	StringInfoData transactions;
 	int64 size;
 	TimestampTz now;
+	bool is_wanted; /* the subscriber takes a table of the current transaction */
 } BatchBuilder;
 
 static void
-route_frame(const Destination *destination, RoutedFrame *routed)
+route_frame(Destination *destination, RoutedFrame *routed)
 {
 	const Frame *frame = &routed->frame;
 
-	routed->subscription = destination->subscription;
+	routed->destination = destination;
 	routed->routes = palloc0(frame->nshapes * sizeof(Route *));
 	routed->targets = palloc0(frame->nshapes * sizeof(Target *));
 	for (int i = 0; i < frame->nshapes; i++)
-	{
-		Route *route = destination_route(destination, shape_decode_relid(frame->shapes[i]));
-
-		if (route == NULL || !route->is_loaded)
-			continue;
-		if (route->is_retired && !list_member_int(shape_decode_publications(frame->shapes[i]),
-												  destination->subscription->publication))
-			continue;
-		routed->routes[i] = route;
-		routed->targets[i] = destination_known_target(route, frame->shapes[i]);
-	}
+		routed->routes[i] = admit_shape(destination, frame->shapes[i], &routed->targets[i]);
 }
 
-static inline bool
-is_wanted(const RoutedFrame *routed, int shape, const Position *transaction)
+/* Transactions with records are left to migration.c. */
+static bool
+stops_at_record(Batch *batch, const RoutedFrame *routed, int shape, const Position *transaction)
 {
-	const Route *route = routed->routes[shape];
-
-	return route != NULL && !cut_contains(&route->cut, transaction) &&
-		   !subscription_skips(routed->subscription, transaction->lsn, route->relid);
+	if (!admit_record(routed->destination, routed->frame.shapes[shape], transaction->lsn))
+		return false;
+	batch->ends_at_record = true;
+	batch->new_shapes = NIL;
+	batch->blocked_lsn = transaction->lsn;
+	return true;
 }
 
 static void
@@ -79,13 +74,15 @@ add_change(BatchBuilder *builder, const RoutedFrame *routed, const FrameChange *
 		   const Position *transaction)
 {
 	Batch *batch = builder->batch;
-	Target *target = routed->targets[source->shape];
-	Change change = {target, source->old_row, source->new_row, source->operation, true};
+	Route *route = routed->routes[source->shape];
+	Change change = {routed->targets[source->shape]};
 
-	if (!is_wanted(routed, source->shape, transaction) ||
-		source->origin == routed->subscription->id)
+	if (batch->ends_at_record || batch->obstacle != NULL ||
+		(route == NULL && stops_at_record(batch, routed, source->shape, transaction)) ||
+		!admit_transaction(routed->destination, route, transaction))
 		return;
-	if (unlikely(target == NULL))
+	builder->is_wanted = true;
+	if (unlikely(change.target == NULL))
 	{
 		Bytes *shape = &routed->frame.shapes[source->shape];
 
@@ -94,30 +91,21 @@ add_change(BatchBuilder *builder, const RoutedFrame *routed, const FrameChange *
 		batch->blocked_lsn = transaction->lsn;
 		return;
 	}
-	if (change.old_row != NULL)
-		row_check(change.old_row, target->shape->ncolumns);
-	if (change.new_row != NULL)
-		change.is_whole = row_check(change.new_row, target->shape->ncolumns);
-	if (unlikely(!change.is_whole) && change.old_row != NULL)
-		routed->routes[source->shape]->last_partial_move = transaction->lsn;
 
-	if (unlikely(change.operation == OPERATION_OVERSIZE))
-		batch->obstacle =
-			psprintf("a change of table %s was too large to be captured", target->shape->name);
-	else if (unlikely(target->shape->identity == IDENTITY_NONE) &&
-			 (change.operation == OPERATION_UPDATE || change.operation == OPERATION_DELETE))
-		batch->obstacle =
-			psprintf("table %s was changed while it had no replica identity", target->shape->name);
+	batch->obstacle = admit_obstacle(change.target, source->operation);
 	if (unlikely(batch->obstacle != NULL))
 		batch->blocked_lsn = transaction->lsn;
-	bytes_put(&builder->changes, &change, sizeof(change));
-	batch->nchanges++;
+	else if (admit_change(routed->destination, route, source, transaction->lsn, &change))
+	{
+		bytes_put(&builder->changes, &change, sizeof(change));
+		batch->nchanges++;
+	}
 }
 
 static bool
 is_blocked(const Batch *batch)
 {
-	return batch->new_shapes != NIL || batch->obstacle != NULL;
+	return batch->new_shapes != NIL || batch->obstacle != NULL || batch->ends_at_record;
 }
 
 /* Forgets the changes from this one on. */
@@ -197,6 +185,7 @@ is_held(BatchReader *reader, const BatchBuilder *builder, const Position *transa
 
 	if (delay == 0 || transaction->committed_at + delay <= builder->now)
 		return false;
+	reader->is_held_by_delay = true;
 	reader->held_lsn = transaction->lsn;
 	reader->held_until = transaction->committed_at + delay;
 	return true;
@@ -204,7 +193,8 @@ is_held(BatchReader *reader, const BatchBuilder *builder, const Position *transa
 
 /* Makes a staged transaction the one to read, unless the subscriber takes nothing of it. */
 static bool
-begin_staged(BatchReader *reader, const RoutedFrame *routed, const FrameTransaction *transaction)
+begin_staged(BatchReader *reader, Batch *batch, const RoutedFrame *routed,
+			 const FrameTransaction *transaction)
 {
 	MemoryContext caller = MemoryContextSwitchTo(reader->staged_context);
 	bool wanted = false;
@@ -213,9 +203,15 @@ begin_staged(BatchReader *reader, const RoutedFrame *routed, const FrameTransact
 	frame_read_manifest(&routed->frame, transaction->body, &reader->manifest);
 	MemoryContextSwitchTo(caller);
 	for (int i = 0; i < reader->manifest.ncounts; i++)
-		wanted |= is_wanted(routed, reader->manifest.counts[i].shape, &transaction->position);
+	{
+		int shape = reader->manifest.counts[i].shape;
+
+		wanted |=
+			stops_at_record(batch, routed, shape, &transaction->position) ||
+			admit_transaction(reader->destination, routed->routes[shape], &transaction->position);
+	}
 	reader->staged = transaction->position;
-	reader->next_piece = wanted ? 0 : reader->manifest.pieces;
+	reader->next_piece = wanted && !batch->ends_at_record ? 0 : reader->manifest.pieces;
 	reader->ordinal = 0;
 	return wanted;
 }
@@ -235,18 +231,19 @@ read_transactions(BatchReader *reader, BatchBuilder *builder, RoutedFrame *route
 
 		if (transaction.position.lsn <= reader->lsn)
 			continue;
-		if (transaction.staged && begin_staged(reader, routed, &transaction))
-		{
-			if (is_held(reader, builder, &transaction.position))
-				reader->next_piece = reader->manifest.pieces;
-			return false;
-		}
+		builder->is_wanted =
+			transaction.staged && begin_staged(reader, builder->batch, routed, &transaction);
 		while (!transaction.staged && frame_next_change(&routed->frame, &transaction.body, &change))
 			add_change(builder, routed, &change, &transaction.position);
-		if (builder->batch->nchanges > first_change &&
+		if ((builder->is_wanted || builder->batch->ends_at_record) &&
 			is_held(reader, builder, &transaction.position))
+		{
+			reader->next_piece = reader->manifest.pieces;
 			builder->batch->obstacle = NULL;
-		if (is_blocked(builder->batch) || reader->held_until != 0)
+			builder->batch->ends_at_record = false;
+		}
+		if (is_blocked(builder->batch) || reader->held_until != 0 ||
+			(transaction.staged && builder->is_wanted))
 		{
 			cut_back(builder, first_change);
 			return false;

@@ -29,7 +29,8 @@ typedef struct Batch
 	List *new_shapes;		/* of Bytes; they need targets before more can be read */
 	bool ends_at_gap;		/* the queue lacks what follows */
 	const char *obstacle;	/* or why the next transaction cannot be applied */
-	XLogRecPtr blocked_lsn; /* the transaction with the new shapes or the obstacle */
+	bool ends_at_record;	/* the next transaction has DDL or a call */
+	XLogRecPtr blocked_lsn; /* the transaction with the new shapes, obstacle or record */
 	List *commands;
 } Batch;
 
@@ -38,7 +39,8 @@ typedef struct BatchReader
 	Destination *destination;
 	XLogRecPtr lsn; /* of the last transaction that was read to its end */
 
-	/* The next transaction, if apply_delay holds it back */
+	/* The next transaction, if it is held back */
+	bool is_held_by_delay; /* else by tables that are being loaded */
 	XLogRecPtr held_lsn;
 	TimestampTz held_until; /* else zero */
 

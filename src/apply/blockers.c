@@ -5,6 +5,7 @@
 #include "postgres.h"
 
 #include "apply/blockers.h"
+#include "apply/owner.h"
 
 /*
  * For the index named $2, unless it uses a column outside $3: its expressions on a new row, and
@@ -49,9 +50,8 @@ blockers_find(Destination *destination, const Change *change, const char *index)
 		if (!bms_is_member(i, absent))
 			value_append_json(present, target->shape->columns[i].name, InvalidOid, NULL);
 	appendStringInfoChar(present, '}');
-	description =
-		pipeline_query(destination->remote, describe_index,
-					   (Arguments){PARAMETERS(target->article->target, index, present->data)});
+	description = pipeline_query(destination->remote, describe_index,
+								 (Arguments){PARAMETERS(target->name, index, present->data)});
 	if (remote_text(description, 0, "collision") == NULL)
 		return NULL;
 	statement = statement_find_blockers(target, absent, remote_text(description, 0, "candidate"),
@@ -75,13 +75,12 @@ blockers_find_deferred(Destination *destination, const Statement *check, bool wr
 							   PARAMETERS(integer_to_text(target->shape->relid), key->name));
 
 	destination_use_planner(destination, PLANNER_ORDINARY);
-	return pipeline_query(
-		destination->remote,
+	return owner_query(
+		destination, target,
 		psprintf(
 			"SELECT t.* FROM %s t WHERE %s AND age(xmin) %s 0 AND (tableoid, ctid) IN"
 			" (SELECT tableoid, ctid FROM (SELECT tableoid, ctid, count(*) OVER (PARTITION BY %s)"
 			" FROM %s WHERE %s) s WHERE count > 1) ORDER BY %s FOR UPDATE",
 			target->relation, same->count > 0 ? "true" : "false", written ? "<=" : ">",
-			key->columns, target->relation, key->comparable, key->columns),
-		(Arguments){0});
+			key->columns, target->relation, key->comparable, key->columns));
 }

@@ -7,10 +7,12 @@
  */
 #include "postgres.h"
 
+#include "apply/sequences.h"
 #include "catalog/pg_type.h"
 #include "utils/builtins.h"
 
 #include "apply/command.h"
+#include "apply/owner.h"
 
 /* Each set of unchanged large columns needs a statement of its own, and there can be very many. */
 #define MOST_STATEMENTS 500
@@ -23,6 +25,12 @@ static const char truncate_block[] =
 	" AND oid IN (SELECT conrelid FROM pg_constraint WHERE confrelid = ANY (leaves))"
 	" AND NOT EXISTS (SELECT FROM pg_partition_tree(c.oid) WHERE isleaf AND relid <> ALL (leaves))"
 	"); END";
+
+/* To an apply routine, TRUNCATE is a delete of each row. */
+static const char routine_block[] =
+	"DECLARE old %s; BEGIN FOR old IN SELECT * FROM %s WHERE %s LOOP"
+	" PERFORM pg_catalog.set_config('search_path', %s, true); EXECUTE %s USING old; END LOOP;"
+	" PERFORM pg_catalog.set_config('search_path', 'pg_catalog, pg_temp', true); END";
 
 Command *
 command_create(Statement *statement)
@@ -185,7 +193,7 @@ command_encode(Command *command)
 		encode_arrays(command);
 
 	/* An insert fails with an error, and what a trigger makes of the row is its own affair. */
-	if (kind == STATEMENT_INSERT || kind == STATEMENT_COPY)
+	if (kind == STATEMENT_INSERT || kind == STATEMENT_COPY || kind == STATEMENT_ROUTINE)
 		command->expected_rows = ANY_ROW_COUNT;
 	else if (kind == STATEMENT_FIND || kind == STATEMENT_FIND_DUPLICATES)
 		command->expected_rows = 0;
@@ -193,19 +201,49 @@ command_encode(Command *command)
 		command->expected_rows = command_count(command);
 }
 
+/* Returns NULL if TRUNCATE is the right statement. */
+static char *
+emptying_statement(const Target *target)
+{
+	const char *invocation = target->on_delete.invocation;
+
+	if (invocation != NULL)
+		return psprintf("DO %s",
+						quote_literal_cstr(psprintf(
+							routine_block, target->name, target->relation, target_scope(target),
+							quote_literal_cstr(target->on_delete.search_path),
+							quote_literal_cstr(psprintf("%s($1)", invocation)))));
+	if (target->options.scope != NULL)
+		return psprintf("DELETE FROM %s WHERE %s", target->relation, target->options.scope);
+	return NULL;
+}
+
 static void
 send_truncate(Destination *destination, const Command *command)
 {
 	StringInfo names = makeStringInfo();
+	const char *owner = NULL;
 	ListCell *cell;
 
-	foreach(cell, command->truncated)
-		appendStringInfo(names, "%s%s", names->len > 0 ? ", " : "",
-						 quote_literal_cstr(((Target *) lfirst(cell))->article->target));
 	destination_use_planner(destination, PLANNER_ORDINARY);
-	pipeline_run(destination->remote,
-				 psprintf("DO %s", quote_literal_cstr(psprintf(truncate_block, names->data))),
-				 NO_PARAMETERS, command);
+	foreach(cell, command->truncated)
+	{
+		const Target *target = lfirst(cell);
+		char *statement = emptying_statement(target);
+
+		if (statement != NULL)
+			owner_run_on(destination, target, statement, command);
+		else
+			append_item(names, ", ", quote_literal_cstr(target->name));
+
+		/* Of a table's code, TRUNCATE runs only triggers with the caller's rights. */
+		if (statement == NULL && target->runs_as_owner && target->keeps_order)
+			owner = target->owner;
+	}
+	if (names->len > 0)
+		owner_run(destination, owner, NULL,
+				  psprintf("DO %s", quote_literal_cstr(psprintf(truncate_block, names->data))),
+				  command);
 }
 
 bool
@@ -227,49 +265,82 @@ send_copy(Destination *destination, const Command *command)
 	pipeline_end_copy(destination->remote);
 }
 
+static void
+set_search_path(Destination *destination, const char *path)
+{
+	destination->set_search_path.sql = "SELECT pg_catalog.set_config('search_path', $1, true)";
+	pipeline_execute(destination->remote, &destination->set_search_path,
+					 (Arguments){PARAMETERS(path)}, ANY_ROW_COUNT, NULL);
+}
+
+static void
+send_statement(Destination *destination, Command *command)
+{
+	Statement *statement = command->statement;
+	bool is_routine = statement->form.kind == STATEMENT_ROUTINE;
+
+	destination_use_planner(destination, statement->planner);
+	if (statement->target->runs_as_owner)
+	{
+		owner_execute(destination, statement, command->arguments, command->expected_rows, command);
+		return;
+	}
+	if (is_routine)
+		set_search_path(destination,
+						target_routine(statement->target, statement->form.operation)->search_path);
+	pipeline_execute(destination->remote, &statement->prepared, command->arguments,
+					 command->expected_rows, command);
+	if (is_routine)
+		set_search_path(destination, "pg_catalog, pg_temp");
+}
+
+/* The caller has checked the target. */
 void
 command_send(Destination *destination, Command *command)
 {
-	Statement *statement = command->statement;
-
-	if (statement == NULL)
+	if (command->statement == NULL)
 		send_truncate(destination, command);
-	else if (statement->form.kind == STATEMENT_COPY)
+	else if (command->statement->form.kind == STATEMENT_COPY)
 		send_copy(destination, command);
 	else
-	{
-		destination_use_planner(destination, statement->planner);
-		pipeline_execute(destination->remote, &statement->prepared, command->arguments,
-						 command->expected_rows, command);
-	}
+		send_statement(destination, command);
 }
 
-/*
- * Ends with a check of the tables: a column that has been altered on the subscriber could round or
- * misread values, and a new trigger must not be given folded changes.
- */
+static List *
+add_target(List *targets, Target *target, uint64 serial)
+{
+	if (target->send_serial == serial)
+		return targets;
+	target->send_serial = serial;
+	return lappend(targets, target);
+}
+
+/* Needs a transaction block. */
 void
 command_send_all(Destination *destination, const List *commands)
 {
 	static uint64 serial = 0;
 	List *targets = NIL;
 	ListCell *cell;
+	ListCell *truncated;
 
 	serial++;
 	foreach(cell, commands)
 	{
-		Command *command = lfirst(cell);
-		Target *target = command->statement ? command->statement->target : NULL;
+		const Command *command = lfirst(cell);
 
-		command_send(destination, command);
-		destination->is_worn |= target != NULL && list_length(target->statements) > MOST_STATEMENTS;
-		if (target != NULL && target->send_serial != serial)
-		{
-			target->send_serial = serial;
-			targets = lappend(targets, target);
-		}
+		if (command->statement != NULL)
+			targets = add_target(targets, command->statement->target, serial);
+		foreach(truncated, command->truncated)
+			targets = add_target(targets, lfirst(truncated), serial);
 	}
+	foreach(cell, targets)
+		destination->is_worn |=
+			list_length(((Target *) lfirst(cell))->statements) > MOST_STATEMENTS;
 	destination_check_targets(destination, targets);
+	sequences_follow(destination, targets);
+	foreach(cell, commands)
+		command_send(destination, lfirst(cell));
 }
 
 /* Runs a command that selects rows, and returns them. */
@@ -277,8 +348,7 @@ RemoteRows *
 command_query(Destination *destination, Command *command)
 {
 	destination_use_planner(destination, command->statement->planner);
-	return pipeline_query(destination->remote, command->statement->prepared.sql,
-						  command->arguments);
+	return owner_query_statement(destination, command->statement, command->arguments);
 }
 
 /* Runs commands in a savepoint of the open transaction, which is rolled back if one fails. */
@@ -295,7 +365,7 @@ command_try_all(Destination *destination, const List *commands)
 	if (failure != NULL)
 	{
 		destination_raise_unless_in_data(destination, failure);
-		destination_roll_back(destination, "ROLLBACK TO attempt");
+		destination_roll_back(destination, "attempt");
 	}
 	pipeline_run(remote, "RELEASE attempt", NO_PARAMETERS, NULL);
 	return failure;

@@ -51,14 +51,14 @@ conflict_record_repair(Destination *destination, const Conflict *conflict)
 
 /* For a conflict that replaces nothing on the subscriber. */
 void
-conflict_record_here(const Destination *destination, const Conflict *conflict)
+conflict_record_here(const char *subscription, const Conflict *conflict)
 {
 	catalog_query("INSERT INTO replicate.conflict_log"
 				  " (subscription, lsn, table_name, key, kind, local_row, remote_row, resolution)"
 				  " VALUES ($1, $2::pg_lsn, $3, $4::json, $5, $6::json, $7::json, $8)",
-				  PARAMETERS(destination->subscription->name, lsn_or_null(conflict->lsn),
-							 conflict->table_name, conflict->key, conflict->kind,
-							 conflict->local_row, conflict->remote_row, conflict->resolution));
+				  PARAMETERS(subscription, lsn_or_null(conflict->lsn), conflict->table_name,
+							 conflict->key, conflict->kind, conflict->local_row,
+							 conflict->remote_row, conflict->resolution));
 }
 
 /* Needs both sides to be outside a transaction. */

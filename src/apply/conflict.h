@@ -20,7 +20,7 @@ typedef struct Conflict
 } Conflict;
 
 extern void conflict_record_repair(Destination *destination, const Conflict *conflict);
-extern void conflict_record_here(const Destination *destination, const Conflict *conflict);
+extern void conflict_record_here(const char *subscription, const Conflict *conflict);
 extern void conflict_fetch_all(Remote *remote, const char *token, const char *subscription);
 
 #endif

@@ -8,17 +8,42 @@
 
 #include "apply/destination.h"
 
+/* They stay prepared on the subscriber until the session ends. */
+#define MOST_FORGOTTEN_STATEMENTS 20000
+
 static const Arguments no_arguments = {0};
 
+/* Returns the table's route, which is made if there is none. */
 Route *
-destination_add_route(Destination *destination, const Article *article)
+destination_add_route(Destination *destination, Oid relid)
 {
-	Route *route = hash_search(destination->routes, &article->relid, HASH_ENTER, NULL);
+	bool found;
+	Route *route = hash_search(destination->routes, &relid, HASH_ENTER, &found);
 
-	*route = (Route){.relid = article->relid,
-					 .article = article,
-					 .repairs_conflicts = destination->subscription->repairs_conflicts};
+	if (!found)
+		*route = (Route){.relid = relid,
+						 .repairs_conflicts = destination->subscription->repairs_conflicts};
 	return route;
+}
+
+/* Gives each of the subscription's articles a route, on which the subscriber has nothing yet. */
+void
+destination_reset_routes(Destination *destination)
+{
+	HASH_SEQ_STATUS scan;
+	ListCell *cell;
+	Route *route;
+
+	hash_seq_init(&scan, destination->routes);
+	while ((route = hash_seq_search(&scan)) != NULL)
+	{
+		destination_forget_targets(destination, route);
+		hash_search(destination->routes, &route->relid, HASH_REMOVE, NULL);
+	}
+	destination->lent_routes = NIL;
+	foreach(cell, destination->subscription->articles)
+		destination_add_route(destination, ((Article *) lfirst(cell))->relid)->article =
+			lfirst(cell);
 }
 
 /* The session lives in the current memory context. */
@@ -28,7 +53,6 @@ destination_connect(Subscription *subscription)
 	Destination *destination = palloc0(sizeof(Destination));
 	HASHCTL options = {.keysize = sizeof(Oid), .entrysize = sizeof(Route)};
 	RemoteFailure *failure;
-	ListCell *cell;
 
 	destination->context = options.hcxt = CurrentMemoryContext;
 	destination->routes =
@@ -37,8 +61,8 @@ destination_connect(Subscription *subscription)
 	destination->commit.sql = "COMMIT";
 	destination->remote = remote_connect(subscription->dsn, subscription->needs_password);
 	destination->subscription = subscription;
-	foreach(cell, subscription->articles)
-		destination_add_route(destination, lfirst(cell));
+	destination->takes_calls_after = PG_UINT64_MAX;
+	destination_reset_routes(destination);
 
 	/* Foreign keys and ordinary triggers have done their work on the publisher. */
 	pipeline_run(destination->remote, "SET session_replication_role = replica", NO_PARAMETERS,
@@ -81,7 +105,8 @@ destination_target(Destination *destination, Bytes encoded_shape)
 		MemoryContext caller = MemoryContextSwitchTo(
 			AllocSetContextCreate(destination->context, "target", ALLOCSET_SMALL_SIZES));
 
-		target = target_resolve(destination->remote, route->article, encoded_shape);
+		target = target_resolve(destination->remote, destination->subscription, route->article,
+								encoded_shape);
 		if (route->target != NULL)
 		{
 			target->other_shape = route->target->other_shape;
@@ -93,31 +118,36 @@ destination_target(Destination *destination, Bytes encoded_shape)
 	return target;
 }
 
-/* Call this between transactions, after giving the subscriber's tables indexes or triggers. */
+/* Call this after DDL on the subscriber's table, when nothing refers to its targets. */
 void
-destination_refresh_targets(Destination *destination)
+destination_forget_targets(Destination *destination, Route *route)
+{
+	Target *outdated = route->target;
+
+	if (outdated == NULL)
+		return;
+	route->target = NULL;
+	while (outdated->other_shape != outdated)
+	{
+		Target *other = outdated->other_shape;
+
+		outdated->other_shape = other->other_shape;
+		MemoryContextDelete(other->context);
+	}
+	destination->forgotten_statements += list_length(outdated->statements);
+	destination->is_worn |= destination->forgotten_statements > MOST_FORGOTTEN_STATEMENTS;
+	MemoryContextDelete(outdated->context);
+}
+
+void
+destination_forget_all_targets(Destination *destination)
 {
 	HASH_SEQ_STATUS scan;
 	Route *route;
 
 	hash_seq_init(&scan, destination->routes);
 	while ((route = hash_seq_search(&scan)) != NULL)
-	{
-		Target *outdated = route->target;
-
-		if (outdated == NULL)
-			continue;
-		route->target = NULL;
-		destination_target(destination, outdated->encoded_shape);
-		while (outdated->other_shape != outdated)
-		{
-			Target *other = outdated->other_shape;
-
-			outdated->other_shape = other->other_shape;
-			MemoryContextDelete(other->context);
-		}
-		MemoryContextDelete(outdated->context);
-	}
+		destination_forget_targets(destination, route);
 }
 
 /* A prepared statement may be planned again at any execution, so this precedes each. */
@@ -144,7 +174,11 @@ destination_use_planner(Destination *destination, Planner planner)
 void
 destination_begin(Destination *destination)
 {
-	pipeline_execute(destination->remote, &destination->begin, no_arguments, ANY_ROW_COUNT, NULL);
+	if (destination->is_holding)
+		pipeline_run(destination->remote, "SAVEPOINT held", NO_PARAMETERS, NULL);
+	else
+		pipeline_execute(destination->remote, &destination->begin, no_arguments, ANY_ROW_COUNT,
+						 NULL);
 }
 
 /* Row counts are checked on our side, so all that was sent must be known to have succeeded. */
@@ -152,23 +186,57 @@ void
 destination_commit(Destination *destination)
 {
 	destination_finish_or_raise(destination);
-	pipeline_execute(destination->remote, &destination->commit, no_arguments, ANY_ROW_COUNT, NULL);
+	if (destination->is_holding)
+		pipeline_run(destination->remote, "RELEASE held", NO_PARAMETERS, NULL);
+	else
+		pipeline_execute(destination->remote, &destination->commit, no_arguments, ANY_ROW_COUNT,
+						 NULL);
 	pipeline_finish_or_raise(destination->remote, "commit");
 }
 
-/* Sends a ROLLBACK, whole or to a savepoint, which takes the planner settings with it. */
+/* Sends a ROLLBACK to a savepoint or, for NULL, to destination_begin(). */
 void
-destination_roll_back(Destination *destination, const char *command)
+destination_roll_back(Destination *destination, const char *savepoint)
 {
-	pipeline_run(destination->remote, command, NO_PARAMETERS, NULL);
+	Remote *remote = destination->remote;
+
+	if (savepoint != NULL)
+		pipeline_run(remote, psprintf("ROLLBACK TO %s", savepoint), NO_PARAMETERS, NULL);
+	else
+		pipeline_run(remote, destination->is_holding ? "ROLLBACK TO held" : "ROLLBACK",
+					 NO_PARAMETERS, NULL);
+	if (savepoint == NULL && destination->is_holding)
+		pipeline_run(remote, "RELEASE held", NO_PARAMETERS, NULL);
 	destination->planner = PLANNER_UNKNOWN;
+	destination->has_owner_functions = false;
+	destination->rollbacks++;
 }
 
-/* Sends a check that the tables, which must have been written and so locked, are as we know them.
+/* Makes all that is committed until destination_release() one transaction. */
+void
+destination_hold(Destination *destination)
+{
+	destination_begin(destination);
+	destination->is_holding = true;
+	destination->held_from = destination->position.lsn;
+}
+
+void
+destination_release(Destination *destination)
+{
+	destination->is_holding = false;
+	destination_commit(destination);
+}
+
+/*
+ * Locks the tables, and fails what follows in the pipeline unless they are as we know them.  An
+ * altered column could round or misread values, a new trigger must not be given folded changes,
+ * and new code must not run with our rights.
  */
 void
 destination_check_targets(Destination *destination, const List *targets)
 {
+	StringInfo names = makeStringInfo();
 	StringInfo relids = makeStringInfo();
 	StringInfo signatures = makeStringInfo();
 	ListCell *cell;
@@ -178,20 +246,22 @@ destination_check_targets(Destination *destination, const List *targets)
 	foreach(cell, targets)
 	{
 		const Target *target = lfirst(cell);
-		char separator = relids->len == 0 ? '{' : ',';
 
-		appendStringInfo(relids, "%c%u", separator, target->remote_relid);
-		appendStringInfo(signatures, "%c" INT64_FORMAT, separator, target->signature);
+		append_item(names, ", ", target->relation);
+		append_item(relids, ",", integer_to_text(target->remote_relid));
+		append_item(signatures, ",", integer_to_text(target->signature));
 	}
-	appendStringInfoChar(relids, '}');
-	appendStringInfoChar(signatures, '}');
 	destination->check_targets.sql =
-		"SELECT FROM (SELECT unnest($1::oid[]) AS oid, unnest($2::bigint[]) AS signature) c"
+		"SELECT 1 / (count(*) = cardinality($1::oid[]))::int"
+		" FROM (SELECT unnest($1::oid[]) AS oid, unnest($2::bigint[]) AS signature) c"
 		" WHERE signature = " TARGET_SIGNATURE;
 	destination_use_planner(destination, PLANNER_PROBING);
-	pipeline_execute(destination->remote, &destination->check_targets,
-					 (Arguments){PARAMETERS(relids->data, signatures->data)}, list_length(targets),
-					 &destination->check_targets);
+	pipeline_run(destination->remote, psprintf("LOCK TABLE %s IN ROW EXCLUSIVE MODE", names->data),
+				 NO_PARAMETERS, &destination->check_targets);
+	pipeline_execute(
+		destination->remote, &destination->check_targets,
+		(Arguments){PARAMETERS(psprintf("{%s}", relids->data), psprintf("{%s}", signatures->data))},
+		ANY_ROW_COUNT, &destination->check_targets);
 }
 
 /* Raises the failures that are not due to the rows.  A fresh session mends the first two. */
@@ -201,7 +271,7 @@ destination_raise_unless_in_data(const Destination *destination, const RemoteFai
 	bool is_position = failure->tag == &destination->move_position;
 	bool is_check = failure->tag == &destination->check_targets;
 
-	if (failure->sqlerrcode == 0 && (is_position || is_check))
+	if (is_check ? !error_may_pass(failure->sqlerrcode) : is_position && failure->sqlerrcode == 0)
 		ereport(ERROR, errcode(ERRCODE_OBJECT_IN_USE),
 				is_check ? errmsg("a table has been altered on the subscriber")
 						 : errmsg("the subscriber's position was moved by someone else"),

@@ -13,10 +13,13 @@
 typedef struct Route
 {
 	Oid relid;
-	const Article *article;
-	bool is_planned; /* the subscriber knows of the article */
-	bool is_loaded;	 /* it has the rows, as of the cut */
-	bool is_retired; /* its article is gone, but changes from before that may be queued */
+	const Article *article; /* NULL if it has joined or left the publication since that was read */
+	bool is_present;		/* the subscriber has the table from us, and so takes its DDL */
+	int64 planned_article;	/* the id under which it takes rows; zero if under none */
+	bool is_loaded;			/* it has the rows, as of the cut */
+	bool may_have_kept_rows;
+	bool kept_rows;	 /* through the last DDL that changed their values, so they are updated */
+	List *sequences; /* those that feed the table */
 	bool repairs_conflicts;
 	int64 rows_restored; /* by repairs in this session */
 	int64 rows_replaced;
@@ -40,13 +43,24 @@ typedef struct Destination
 	Subscription *subscription;
 	struct Destination *companion; /* a second session, while existing rows are compared */
 	HTAB *routes;
-	Position position; /* as committed there */
+	Position position;	   /* as committed there */
+	XLogRecPtr schema_lsn; /* its first copy reflects all DDL up to here; invalid before that */
+	bool takes_ddl;		   /* now, as opposed to after the first copy is complete */
+	XLogRecPtr takes_calls_after; /* it gets the rows of earlier ones */
+	bool is_holding;			  /* what would be transactions are savepoints in one */
+	XLogRecPtr held_from;		  /* the position that has really been committed then */
+	bool has_owner_functions;
+	struct Sequences *sequences; /* NULL if this session does not follow them */
+	struct Joins *joins;		 /* while it is holding */
+	uint64 rollbacks;
+	int forgotten_statements;
 	Planner planner;
-	bool is_reading;	/* in the transaction of a comparison */
-	bool is_worn;		/* it has prepared so much that a fresh session is better */
-	List *lent_routes;	/* those with a loan */
-	int64 revision;		/* of the position row */
-	bool has_conflicts; /* that have not been fetched yet */
+	bool is_reading;		   /* in the transaction of a comparison */
+	bool is_worn;			   /* it has prepared so much that a fresh session is better */
+	List *lent_routes;		   /* those with a loan */
+	int64 revision;			   /* of the position row */
+	bool has_requested_checks; /* of which the manager has not been told */
+	bool has_conflicts;		   /* that have not been fetched yet */
 
 	Prepared begin;
 	Prepared commit;
@@ -54,15 +68,19 @@ typedef struct Destination
 	Prepared set_planner;
 	Prepared check_targets;
 	Prepared record_conflict;
+	Prepared run_as;
+	Prepared set_search_path;
 } Destination;
 
 extern Destination *destination_connect(Subscription *subscription);
-extern Route *destination_add_route(Destination *destination, const Article *article);
+extern void destination_reset_routes(Destination *destination);
+extern Route *destination_add_route(Destination *destination, Oid relid);
 extern Route *destination_route(const Destination *destination, Oid relid);
 extern Target *destination_known_target(const Route *route, Bytes encoded_shape);
 extern Target *destination_target(Destination *destination, Bytes encoded_shape);
 
-extern void destination_refresh_targets(Destination *destination);
+extern void destination_forget_targets(Destination *destination, Route *route);
+extern void destination_forget_all_targets(Destination *destination);
 
 extern void destination_use_planner(Destination *destination, Planner planner);
 extern void destination_check_targets(Destination *destination, const List *targets);
@@ -71,6 +89,15 @@ extern void destination_raise_unless_in_data(const Destination *destination,
 extern void destination_finish_or_raise(Destination *destination);
 extern void destination_begin(Destination *destination);
 extern void destination_commit(Destination *destination);
-extern void destination_roll_back(Destination *destination, const char *command);
+extern void destination_roll_back(Destination *destination, const char *savepoint);
+extern void destination_hold(Destination *destination);
+extern void destination_release(Destination *destination);
+
+/* Does the subscriber take the table's rows under its current article, or is it about to? */
+static inline bool
+route_is_planned(const Route *route)
+{
+	return route->article != NULL && route->planned_article == route->article->id;
+}
 
 #endif

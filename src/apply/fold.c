@@ -313,6 +313,19 @@ fold_run(const Change *changes, int count)
 	return fold.commands;
 }
 
+/* Returns NULL if the change is applied as it is. */
+static Command *
+routine_command(const Change *change)
+{
+	StatementForm form = {.kind = STATEMENT_ROUTINE, .operation = change->operation};
+
+	if (change->bypasses_routine ||
+		target_routine(change->target, change->operation)->invocation == NULL)
+		return NULL;
+	return command_for_row(statement_for(change->target, form), change_key_row(change),
+						   change->new_row);
+}
+
 static bool
 is_barrier(const Change *change)
 {
@@ -360,8 +373,11 @@ fold_changes(const Change *changes, int count)
 		else
 		{
 			int length = measure_run(changes + done, count - done);
+			Command *call =
+				changes[done].target->keeps_order ? routine_command(&changes[done]) : NULL;
 
-			commands = list_concat(commands, fold_run(changes + done, length));
+			commands = call != NULL ? lappend(commands, call)
+									: list_concat(commands, fold_run(changes + done, length));
 			done += length;
 		}
 	}
@@ -400,7 +416,7 @@ fold_duplicate_checks(const List *commands)
 		const Statement *statement = command->statement;
 
 		if (statement == NULL || statement->form.kind == STATEMENT_DELETE ||
-			statement->form.kind == STATEMENT_FIND)
+			statement->form.kind == STATEMENT_ROUTINE || statement->form.kind == STATEMENT_FIND)
 			continue;
 		foreach(key, statement->target->deferrable_keys)
 			checks = lappend(checks, duplicate_check(statement->target, lfirst(key), command));

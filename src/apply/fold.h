@@ -13,7 +13,8 @@ typedef struct Change
 	Row old_row; /* may be NULL in an update that keeps the key */
 	Row new_row;
 	Operation operation;
-	bool is_whole; /* new_row has no absent value */
+	bool is_whole;		   /* new_row has no absent value */
+	bool bypasses_routine; /* it is a repair, not the publisher's change */
 } Change;
 
 extern List *fold_changes(const Change *changes, int count);

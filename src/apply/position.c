@@ -26,14 +26,16 @@ static const char create_tables[] =
 	" CREATE TABLE IF NOT EXISTS replicate.subscriber_positions (token uuid PRIMARY KEY,"
 	"  subscription text NOT NULL, format int NOT NULL, epoch bigint NOT NULL,"
 	"  lsn pg_lsn NOT NULL, xid bigint NOT NULL, committed_at timestamptz NOT NULL,"
-	"  revision bigint NOT NULL DEFAULT 0);"
-	" CREATE TABLE IF NOT EXISTS replicate.subscriber_tables (token uuid, article bigint,"
-	"  relid oid NOT NULL, target text NOT NULL, cut_lsn pg_lsn, cut_snapshot pg_snapshot,"
-	"  has_loan boolean NOT NULL DEFAULT false,"
-	"  PRIMARY KEY (token, article));"
+	" revision bigint NOT NULL DEFAULT 0, schema_lsn pg_lsn);"
+	" CREATE TABLE IF NOT EXISTS replicate.subscriber_tables (token uuid, relid oid,"
+	" article bigint, target text NOT NULL, parameters text, cut_lsn pg_lsn, cut_snapshot pg_snapshot,"
+	" has_loan boolean NOT NULL DEFAULT false, PRIMARY KEY (token, relid));"
+	" CREATE TABLE IF NOT EXISTS replicate.subscriber_commands (id uuid PRIMARY KEY,"
+	" token uuid NOT NULL, at timestamptz NOT NULL DEFAULT now());"
+	" CREATE INDEX IF NOT EXISTS subscriber_commands_at_idx ON replicate.subscriber_commands (at);"
 	" CREATE TABLE IF NOT EXISTS replicate.subscriber_steps (token uuid,"
 	"  id bigint GENERATED ALWAYS AS IDENTITY, phase text NOT NULL, object text NOT NULL,"
-	"  statement text NOT NULL, PRIMARY KEY (token, id));"
+	" statement text NOT NULL, role text, schemas text[], PRIMARY KEY (token, id));"
 	" CREATE TABLE IF NOT EXISTS replicate.subscriber_conflicts (token uuid,"
 	"  id bigint GENERATED ALWAYS AS IDENTITY, uid uuid NOT NULL DEFAULT gen_random_uuid(),"
 	"  at timestamptz NOT NULL DEFAULT clock_timestamp(), lsn pg_lsn, table_name text NOT NULL,"
@@ -43,9 +45,10 @@ static const char create_tables[] =
 
 /* We run the statements that are stored there, so their owner must be able to do what we can. */
 static const char inspect_tables[] =
-	"SELECT count(c.oid) = 4 AS complete, min(o::regrole::text) AS stranger"
+	"SELECT count(c.oid) = 5 AS complete, min(o::regrole::text) AS stranger"
 	" FROM pg_namespace n LEFT JOIN pg_class c ON relnamespace = n.oid AND relname IN"
-	" ('subscriber_positions', 'subscriber_tables', 'subscriber_steps', 'subscriber_conflicts')"
+	" ('subscriber_positions', 'subscriber_tables', 'subscriber_steps', 'subscriber_conflicts',"
+	" 'subscriber_commands')"
 	" LEFT JOIN LATERAL (SELECT o FROM unnest(ARRAY[nspowner, relowner]) o"
 	"  WHERE NOT pg_has_role(o, current_user, 'MEMBER') LIMIT 1) s ON true"
 	" WHERE nspname = 'replicate'";
@@ -105,6 +108,7 @@ position_load(Destination *destination, bool locks)
 						quote_literal_cstr(subscription->name)));
 	destination->position.lsn = lsn_from_text(remote_text(rows, 0, "lsn"));
 	destination->revision = remote_integer(rows, 0, "revision");
+	destination->schema_lsn = rows_lsn(remote_as_rows(rows), 0, "schema_lsn");
 	destination->position.xid = remote_integer(rows, 0, "xid");
 	destination->position.committed_at = DatumGetTimestampTz(
 		DirectFunctionCall3(timestamptz_in, CStringGetDatum(remote_text(rows, 0, "committed_at")),
@@ -157,56 +161,47 @@ open_loan(Destination *destination, Route *route, XLogRecPtr lsn)
 	MemoryContextSwitchTo(caller);
 }
 
+/* Did the table get its rows under other options or parameters than those that hold now? */
 static bool
-is_target_taken(const Subscription *subscription, const char *target)
+is_outdated(const Destination *destination, const Route *route, const RemoteRows *rows, int row)
 {
-	ListCell *cell;
+	const char *parameters = remote_text(rows, row, "parameters");
 
-	foreach(cell, subscription->articles)
-		if (strcmp(((Article *) lfirst(cell))->target, target) == 0)
-			return true;
-	return false;
+	if (route->article == NULL)
+		return !destination->subscription->replicates_ddl && !remote_boolean(rows, row, "exists");
+	if (route->article->id != remote_integer(rows, row, "article"))
+		return !route->article->is_streamed;
+	return route->article->has_parameters &&
+		   (parameters == NULL || strcmp(parameters, destination->subscription->parameters) != 0);
 }
 
-/* Transactions from before a table was dropped must still arrive whole, if it is there. */
-static Route *
-find_route(Destination *destination, const RemoteRows *rows, int row)
-{
-	Article stored = {remote_integer(rows, row, "article"),
-					  (Oid) remote_integer(rows, row, "relid")};
-	Route *route = destination_route(destination, stored.relid);
-
-	if (route != NULL)
-		return route->article->id == stored.id ? route : NULL;
-	stored.target = pstrdup(remote_text(rows, row, "target"));
-	if (!remote_boolean(rows, row, "exists") ||
-		is_target_taken(destination->subscription, stored.target))
-		return NULL;
-	route =
-		destination_add_route(destination, memcpy(palloc(sizeof(stored)), &stored, sizeof(stored)));
-	route->is_retired = true;
-	return route;
-}
-
-/* Learns which articles the subscriber has, and as of which cuts. */
-void
+/*
+ * Learns which tables the subscriber has, and as of which cuts.  Some may have left the
+ * publication, but changes from before that are queued.  Returns the OIDs of those that have to be
+ * mended before they take more rows, as an array's elements.
+ */
+char *
 position_load_routes(Destination *destination)
 {
 	RemoteRows *rows = remote_query(
 		destination->remote,
-		"SELECT *, to_regclass(target) IS NOT NULL AS exists FROM replicate.subscriber_tables"
-		" WHERE token = $1 ORDER BY article DESC",
+		"SELECT *, to_regclass(target) IS NOT NULL AS exists FROM replicate.subscriber_tables WHERE token = $1",
 		PARAMETERS(token_of(destination)));
+	StringInfo outdated = makeStringInfo();
 	MemoryContext caller = MemoryContextSwitchTo(destination->context);
 
 	for (int row = 0; row < remote_count(rows); row++)
 	{
 		const char *lsn = remote_text(rows, row, "cut_lsn");
-		Route *route = find_route(destination, rows, row);
+		Route *route = destination_add_route(destination, (Oid) remote_integer(rows, row, "relid"));
 
-		if (route == NULL)
+		route->is_present = true;
+		if (is_outdated(destination, route, rows, row))
+		{
+			append_item(outdated, ",", remote_text(rows, row, "relid"));
 			continue;
-		route->is_planned = true;
+		}
+		route->planned_article = remote_integer(rows, row, "article");
 		route->is_loaded = lsn != NULL;
 		if (route->is_loaded)
 			route->cut = cut_from_text(lsn_from_text(lsn), remote_text(rows, row, "cut_snapshot"));
@@ -216,6 +211,24 @@ position_load_routes(Destination *destination)
 			open_loan(destination, route, InvalidXLogRecPtr);
 	}
 	MemoryContextSwitchTo(caller);
+	return outdated->data;
+}
+
+/*
+ * Records that these tables miss changes from now on.  An agent under that token that still
+ * delivers to them fails at its next commit.
+ */
+void
+position_store_outdated(Destination *destination, const char *token, const char *relids)
+{
+	if (relids[0] != '\0')
+		remote_query(
+			destination->remote,
+			"WITH t AS (UPDATE replicate.subscriber_tables SET article = NULL, cut_lsn = NULL"
+			" WHERE token = $1 AND relid = ANY ($2) AND article IS NOT NULL RETURNING 1)"
+			" UPDATE replicate.subscriber_positions SET revision = revision + 1"
+			" WHERE token = $1 AND token <> $3 AND EXISTS (SELECT FROM t)",
+			PARAMETERS(token, psprintf("{%s}", relids), token_of(destination)));
 }
 
 static char *
@@ -229,7 +242,6 @@ void
 position_reset(Destination *destination, const Position *start)
 {
 	const Subscription *subscription = destination->subscription;
-	ListCell *cell;
 
 	destination_begin(destination);
 	pipeline_run(destination->remote,
@@ -249,8 +261,8 @@ position_reset(Destination *destination, const Position *start)
 	destination_commit(destination);
 	destination->position = *start;
 	destination->revision = 0;
-	foreach(cell, subscription->articles)
-		destination_add_route(destination, lfirst(cell));
+	destination->schema_lsn = InvalidXLogRecPtr;
+	destination_reset_routes(destination);
 }
 
 /* Fails, tagged with the statement, unless the position is still the one that we know. */
@@ -286,16 +298,42 @@ position_make_durable(Destination *destination)
 	destination_commit(destination);
 }
 
-/* This and the next two are part of the caller's transaction. */
+/* Says up to where DDL is in the schema that is being copied; if invalid, that none is. */
 void
-position_store_planned(Destination *destination, Route *route)
+position_store_schema_lsn(Destination *destination, XLogRecPtr lsn)
 {
-	pipeline_run(destination->remote,
-				 "INSERT INTO replicate.subscriber_tables VALUES ($1, $2, $3, $4)",
-				 PARAMETERS(token_of(destination), integer_to_text(route->article->id),
-							integer_to_text(route->relid), route->article->target),
-				 NULL);
-	route->is_planned = true;
+	pipeline_run(
+		destination->remote,
+		"UPDATE replicate.subscriber_positions SET schema_lsn = nullif($2::pg_lsn, '0/0') WHERE token = $1",
+		PARAMETERS(token_of(destination), lsn_to_text(lsn)), NULL);
+	destination->schema_lsn = lsn;
+}
+
+/* Is a loader at work with a schema that lacks the DDL at lsn? */
+bool
+position_loader_precedes(Destination *destination, XLogRecPtr lsn)
+{
+	return remote_count(pipeline_query(
+			   destination->remote,
+			   "SELECT FROM replicate.subscriber_positions WHERE token = $1 AND schema_lsn < $2",
+			   (Arguments){
+				   PARAMETERS(destination->subscription->loader_token, lsn_to_text(lsn))})) > 0;
+}
+
+/* This and those that follow are part of the caller's transaction. */
+void
+position_store_planned(Destination *destination, Route *route, int64 article, const char *target)
+{
+	pipeline_run(
+		destination->remote,
+		"INSERT INTO replicate.subscriber_tables VALUES ($1, $2, $3, $4, $5) ON CONFLICT (token, relid)"
+		" DO UPDATE SET (article, target, parameters, cut_lsn) = ($3, $4, $5, NULL)",
+		PARAMETERS(token_of(destination), integer_to_text(route->relid), integer_to_text(article),
+				   target, destination->subscription->parameters),
+		NULL);
+	route->is_present = true;
+	route->planned_article = article;
+	route->is_loaded = false;
 }
 
 /* The cut must live as long as the destination. */
@@ -304,12 +342,32 @@ position_store_loaded(Destination *destination, Route *route, const Cut *cut)
 {
 	pipeline_run(destination->remote,
 				 "UPDATE replicate.subscriber_tables SET cut_lsn = $3, cut_snapshot = $4"
-				 " WHERE token = $1 AND article = $2",
-				 PARAMETERS(token_of(destination), integer_to_text(route->article->id),
+				 " WHERE token = $1 AND relid = $2",
+				 PARAMETERS(token_of(destination), integer_to_text(route->relid),
 							lsn_to_text(cut->lsn), cut_snapshot_to_text(cut)),
 				 NULL);
 	route->is_loaded = true;
 	route->cut = *cut;
+}
+
+/* For a table that DDL has created, all of whose rows are in the stream. */
+void
+position_store_joined(Destination *destination, Route *route, int64 article, const char *target)
+{
+	position_store_planned(destination, route, article, target);
+	position_store_loaded(
+		destination, route,
+		&(Cut){.xmin = FirstNormalTransactionId, .xmax = FirstNormalTransactionId});
+}
+
+void
+position_store_left(Destination *destination, Route *route)
+{
+	pipeline_run(destination->remote,
+				 "DELETE FROM replicate.subscriber_tables WHERE token = $1 AND relid = $2",
+				 PARAMETERS(token_of(destination), integer_to_text(route->relid)), NULL);
+	route->is_present = route->is_loaded = false;
+	route->planned_article = 0;
 }
 
 static void
@@ -317,9 +375,8 @@ store_has_loan(Destination *destination, const Route *route, const char *value)
 {
 	pipeline_run(destination->remote,
 				 "UPDATE replicate.subscriber_tables SET has_loan = $3"
-				 " WHERE token = $1 AND article = $2 AND has_loan <> $3",
-				 PARAMETERS(token_of(destination), integer_to_text(route->article->id), value),
-				 NULL);
+				 " WHERE token = $1 AND relid = $2 AND has_loan <> $3",
+				 PARAMETERS(token_of(destination), integer_to_text(route->relid), value), NULL);
 }
 
 /* Notes that a repair in the transaction at lsn has used the publisher's current row. */
@@ -332,12 +389,11 @@ position_store_loan(Destination *destination, Route *route, XLogRecPtr lsn)
 
 /*
  * Ends the loans that delivery, which is between transactions at lsn, has caught up with.  A table
- * in which one may have gone wrong is compared and mended; returns whether there is one.
+ * in which one may have gone wrong is compared and mended.
  */
-bool
+void
 position_settle_loans(Destination *destination, XLogRecPtr lsn)
 {
-	bool requested = false;
 	ListCell *cell;
 
 	foreach(cell, destination->lent_routes)
@@ -349,14 +405,13 @@ position_settle_loans(Destination *destination, XLogRecPtr lsn)
 		if (route->last_partial_move >= route->loan_from)
 		{
 			subscription_request_resync(destination->subscription->id, route->relid);
-			requested = true;
+			destination->has_requested_checks = true;
 		}
 		store_has_loan(destination, route, "false");
 		route->loan_until = InvalidXLogRecPtr;
 		destination->lent_routes = foreach_delete_current(destination->lent_routes, cell);
 	}
 	destination_finish_or_raise(destination);
-	return requested;
 }
 
 /*
@@ -372,8 +427,11 @@ position_hand_over(Destination *destination, const char *agent_token)
 		destination->remote,
 		"WITH agent AS (UPDATE replicate.subscriber_positions SET revision = revision + 1"
 		"  WHERE token = $2 AND lsn <= $3 RETURNING token),"
-		" t AS (UPDATE replicate.subscriber_tables t SET token = agent.token, cut_lsn = $3,"
-		"  cut_snapshot = $4 FROM agent WHERE t.token = $1),"
+		" loaded AS (DELETE FROM replicate.subscriber_tables t USING agent WHERE t.token = $1 RETURNING t.*),"
+		" t AS (INSERT INTO replicate.subscriber_tables SELECT $2, relid, article, target, parameters, $3, $4,"
+		" has_loan FROM loaded WHERE cut_lsn IS NOT NULL ON CONFLICT (token, relid) DO UPDATE"
+		" SET (article, target, parameters, cut_lsn, cut_snapshot, has_loan) = (excluded.article,"
+		" excluded.target, excluded.parameters, $3, $4, excluded.has_loan)),"
 		" s AS (UPDATE replicate.subscriber_steps s SET token = agent.token FROM agent"
 		"  WHERE s.token = $1)"
 		" DELETE FROM replicate.subscriber_positions p USING agent WHERE p.token = $1 RETURNING 1",
@@ -381,6 +439,28 @@ position_hand_over(Destination *destination, const char *agent_token)
 				   cut_snapshot_to_text(&all)));
 
 	return remote_count(moved) > 0;
+}
+
+/* Gives up a load.  The tables that are still there take DDL from the agent, and are mended later.
+ */
+void
+position_give_up(Destination *destination, const char *agent_token)
+{
+	const char *token = token_of(destination);
+
+	pipeline_run(
+		destination->remote,
+		"INSERT INTO replicate.subscriber_tables (token, relid, target) SELECT $2, relid, target"
+		" FROM replicate.subscriber_tables WHERE token = $1 ON CONFLICT (token, relid)"
+		" DO UPDATE SET article = NULL, cut_lsn = NULL",
+		PARAMETERS(token, agent_token), NULL);
+	pipeline_run(
+		destination->remote,
+		"WITH s AS (DELETE FROM replicate.subscriber_steps WHERE token = $1),"
+		" p AS (DELETE FROM replicate.subscriber_positions WHERE token = $1 AND token <> $2)"
+		" DELETE FROM replicate.subscriber_tables WHERE token IN ($1, $2)"
+		" AND (token <> $2 OR article IS NULL AND to_regclass(target) IS NULL)",
+		PARAMETERS(token, agent_token), NULL);
 }
 
 void

@@ -33,6 +33,7 @@ typedef struct Repair
 
 /* What the error that is being raised is about. */
 FaultPlace repair_fault_place;
+Conflict repair_stopping_conflict;
 
 /* The change may be NULL.  One that is given must be followed by an error. */
 void
@@ -62,16 +63,16 @@ describe_change(const Change *change)
 	int length;
 
 	if (change->operation == OPERATION_TRUNCATE)
-		return psprintf("truncate table %s", target->article->target);
+		return psprintf("truncate table %s", target->name);
 	if (change_key_row(change) == NULL)
-		return psprintf("commit changes to table %s", target->article->target);
+		return psprintf("commit changes to table %s", target->name);
 	key = row_as_json(target->shape, change_key_row(change), true);
 	length = pg_mbcliplen(key, (int) strlen(key), LONGEST_KEY_IN_MESSAGE);
 	return psprintf("%s row %.*s%s of table %s",
 					change->operation == OPERATION_INSERT	? "insert"
 					: change->operation == OPERATION_UPDATE ? "update"
 															: "delete",
-					length, key, key[length] != '\0' ? "..." : "", target->article->target);
+					length, key, key[length] != '\0' ? "..." : "", target->name);
 }
 
 pg_noreturn static void
@@ -79,6 +80,25 @@ report_failure(const Repair *repair, RemoteFailure *failure)
 {
 	repair_note_place(repair->transaction->lsn, &repair->original);
 	target_raise(repair->target, failure, describe_change(&repair->original));
+}
+
+static const char *
+keep_text(const char *text)
+{
+	return text ? MemoryContextStrdup(TopMemoryContext, text) : NULL;
+}
+
+/* The error would take a record with it, so that is written afterwards. */
+static void
+keep_stopping_conflict(Conflict conflict)
+{
+	repair_stopping_conflict = (Conflict){conflict.lsn,
+										  keep_text(conflict.table_name),
+										  conflict.kind,
+										  keep_text(conflict.key),
+										  keep_text(conflict.local_row),
+										  keep_text(conflict.remote_row),
+										  "stopped"};
 }
 
 /* Returns only if the publisher is to win. */
@@ -102,13 +122,9 @@ declare_conflict(const Repair *repair, const char *kind, const char *what, Row k
 		conflict_record_repair(repair->destination, &conflict);
 		return;
 	}
-	conflict.resolution = "stopped";
-	conflict_record_here(repair->destination, &conflict);
 	repair_note_place(repair->transaction->lsn, &repair->original);
 	doing = describe_change(&repair->original);
-
-	/* The error would take the record with it. */
-	catalog_end(repair->began_transaction);
+	keep_stopping_conflict(conflict);
 	ereport(
 		ERROR, errcode(ERRCODE_INTEGRITY_CONSTRAINT_VIOLATION),
 		errmsg("conflict (%s): could not %s on the subscriber: %s", kind, doing, what),
@@ -136,7 +152,7 @@ try_change(const Repair *repair, const Change *change)
 static void
 make_change(const Repair *repair, Operation operation, Row old_row, Row new_row)
 {
-	Change change = {repair->target, old_row, new_row, operation, true};
+	Change change = {repair->target, old_row, new_row, operation, true, true};
 	RemoteFailure *failure = try_change(repair, &change);
 
 	if (failure != NULL)
@@ -147,8 +163,7 @@ make_change(const Repair *repair, Operation operation, Row old_row, Row new_row)
 static Row
 borrow_row(const Repair *repair, Row key_row)
 {
-	const Shape *shape = repair->target->shape;
-	Row row = source_fetch_row(shape, key_row);
+	Row row = source_fetch_row(repair->destination, repair->target, key_row);
 
 	if (row != NULL)
 		position_store_loan(repair->destination, route_of(repair), repair->transaction->lsn);
@@ -198,9 +213,12 @@ repair_miss(Repair *repair, RemoteFailure *failure)
 
 	if (find_row(repair, change_key_row(change)) == NULL)
 	{
-		declare_conflict(repair, is_update ? "update_missing" : "delete_missing",
-						 "the row is missing", change_key_row(change), NULL);
-		return is_update && turn_into_insert(repair);
+		/* The article's options or a reload can make that the normal case. */
+		if (!repair->target->options.is_joined && !article_has_routines(&repair->target->options) &&
+			!change->bypasses_routine)
+			declare_conflict(repair, is_update ? "update_missing" : "delete_missing",
+							 "the row is missing", change_key_row(change), NULL);
+		return is_update && repair->target->options.on_insert == NULL && turn_into_insert(repair);
 	}
 	if (is_update && has_always_identity(repair->target) && !repair->must_replace)
 	{
@@ -308,7 +326,9 @@ repair_change(Destination *destination, Change change, const Position *transacti
 		bool is_collision = failure->sqlerrcode == ERRCODE_UNIQUE_VIOLATION ||
 							failure->sqlerrcode == ERRCODE_EXCLUSION_VIOLATION;
 
-		if (repairs == MOST_REPAIRS)
+		if (repairs == MOST_REPAIRS ||
+			(repairs == 0 && target_routine(change.target, change.operation)->invocation != NULL &&
+			 !change.bypasses_routine))
 			report_failure(&repair, failure);
 		if (is_collision && repair.target->has_unique_key && change.new_row != NULL)
 			repair_collision(&repair, failure);

@@ -9,13 +9,16 @@
 
 #include "access/genam.h"
 #include "access/htup_details.h"
+#include "access/relscan.h"
 #include "access/stratnum.h"
 #include "access/table.h"
 #include "utils/lsyscache.h"
 #include "utils/rel.h"
 #include "utils/snapmgr.h"
 
+#include "apply/admit.h"
 #include "apply/source.h"
+#include "catalog/capture.h"
 #include "catalog/query.h"
 #include "catalog/role.h"
 
@@ -31,7 +34,7 @@ init_scan_key(ScanKey key, Relation relation, Relation index, int position,
 	int column = 0;
 	Bytes value;
 
-	while (encoder->attnums[column] != attnum)
+	while (encoder->shape->columns[column].attnum != attnum)
 		column++;
 	value = row_value_at(key_row, column);
 	if (value.size < 0)
@@ -46,33 +49,87 @@ init_scan_key(ScanKey key, Relation relation, Relation index, int position,
 		value_to_datum(encoder->shape->columns[column].binary_type, type, value));
 }
 
-/* Returns NULL if the snapshot has no row with that key.  The table must have a key. */
-Row
-source_fetch(Relation relation, RowEncoder *encoder, Snapshot snapshot, Row key_row,
-			 ItemPointer tid)
+/* Returns the table's shape as the stream would name it now. */
+Bytes
+source_shape(Relation relation)
 {
+	return shape_encode(
+		shape_of_relation(relation, capture_articles_of(RelationGetRelid(relation), false)));
+}
+
+/* Returns SQL on "t" for the published rows, or NULL if all are. */
+char *
+source_condition(const Subscription *subscription, const Target *target, bool only_join)
+{
+	if (!target->options.is_joined && (only_join || target->filter == NULL))
+		return NULL;
+	return rows_text(
+		catalog_query(
+			"SELECT replicate.row_condition($1::int, $2::oid, $3::jsonb, only_join => $4::bool) AS condition",
+			PARAMETERS(integer_to_text(subscription->publication),
+					   integer_to_text(target->shape->relid), subscription->parameters,
+					   only_join ? "t" : "f")),
+		0, "condition");
+}
+
+/* The table must have the columns of the target's shape. */
+Source
+source_open(const Subscription *subscription, const Target *target, Relation relation)
+{
+	return (Source){target, relation, row_create_encoder(relation, target->shape),
+					source_condition(subscription, target, true)};
+}
+
+static bool
+is_published(const Source *source, Snapshot snapshot, TupleTableSlot *slot)
+{
+	SavedRole saved;
+	Portal portal;
+	bool found;
+
+	if (source->target->filter != NULL && !admit_slot(source->target, source->encoder, slot))
+		return false;
+	if (source->join_condition == NULL)
+		return true;
+	saved = role_assume(source->relation->rd_rel->relowner);
+	portal = catalog_open_cursor(
+		psprintf("SELECT FROM ONLY %s t WHERE t.ctid = '(%u,%u)' AND %s",
+				 source->target->shape->name, ItemPointerGetBlockNumber(&slot->tts_tid),
+				 ItemPointerGetOffsetNumber(&slot->tts_tid), source->join_condition),
+		snapshot);
+	found = catalog_fetch(portal, 1)->count > 0;
+	PortalDrop(portal, false);
+	role_restore(saved);
+	return found;
+}
+
+/* Returns NULL if the snapshot has no published row with that key.  The table must have a key. */
+Row
+source_fetch(const Source *source, Snapshot snapshot, Row key_row, ItemPointer tid)
+{
+	Relation relation = source->relation;
 	Relation index = index_open(shape_key_index(relation), AccessShareLock);
 	int nkeys = IndexRelationGetNumberOfKeyAttributes(index);
 	ScanKeyData keys[INDEX_MAX_KEYS];
 	StringInfoData row = {0};
 	SysScanDesc scan;
-	HeapTuple tuple;
 	SavedRole saved;
 
 	/* Reading a value can run a domain's check, which needs an active snapshot. */
 	PushActiveSnapshot(snapshot);
 	saved = role_assume(relation->rd_rel->relowner);
 	for (int i = 0; i < nkeys; i++)
-		init_scan_key(&keys[i], relation, index, i, encoder, key_row);
+		init_scan_key(&keys[i], relation, index, i, source->encoder, key_row);
 	role_restore(saved);
+
 	scan = systable_beginscan_ordered(relation, index, snapshot, nkeys, keys);
-	tuple = systable_getnext_ordered(scan, ForwardScanDirection);
-	if (tuple != NULL)
+	if (systable_getnext_ordered(scan, ForwardScanDirection) != NULL &&
+		is_published(source, snapshot, scan->slot))
 	{
-		*tid = tuple->t_self;
+		*tid = scan->slot->tts_tid;
 		initStringInfo(&row);
-		heap_deform_tuple(tuple, RelationGetDescr(relation), encoder->datums, encoder->nulls);
-		row_encode(encoder, &row);
+		row_load_slot(source->encoder, scan->slot);
+		row_encode(source->encoder, &row);
 	}
 	systable_endscan_ordered(scan);
 	index_close(index, AccessShareLock);
@@ -80,26 +137,27 @@ source_fetch(Relation relation, RowEncoder *encoder, Snapshot snapshot, Row key_
 	return row.data;
 }
 
-/* The same as of now, for a table that may have been altered since it had this shape. */
+/* The same as of now, for a table that may have been altered since it had the target's shape. */
 Row
-source_fetch_row(const Shape *shape, Row key_row)
+source_fetch_row(const Destination *destination, const Target *target, Row key_row)
 {
 	bool began = catalog_begin();
-	Relation relation = try_table_open(shape->relid, AccessShareLock);
+	Relation relation = try_table_open(target->shape->relid, AccessShareLock);
 	Row row = NULL;
 
 	if (relation != NULL)
 	{
-		RowEncoder *encoder = row_create_encoder(relation, NIL);
 		ItemPointerData tid;
 		Snapshot snapshot;
+		Source source;
 
-		if (!shape_has_same_columns(shape, encoder->shape))
+		if (!shape_has_same_columns(target->source, shape_of_relation(relation, NIL)))
 			ereport(ERROR, errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
 					errmsg("cannot repair a row of table %s, whose columns have been altered since",
-						   shape->name));
+						   target->shape->name));
+		source = source_open(destination->subscription, target, relation);
 		snapshot = RegisterSnapshot(began ? GetTransactionSnapshot() : GetLatestSnapshot());
-		row = source_fetch(relation, encoder, snapshot, key_row, &tid);
+		row = source_fetch(&source, snapshot, key_row, &tid);
 		UnregisterSnapshot(snapshot);
 		table_close(relation, AccessShareLock);
 	}

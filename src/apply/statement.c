@@ -49,12 +49,6 @@ add_value_parameters(Statement *statement)
 			add_parameter(statement, column, false);
 }
 
-static void
-append_item(StringInfo list, const char *item)
-{
-	appendStringInfo(list, "%s%s", list->len > 0 ? ", " : "", item);
-}
-
 static char *
 array_parameter(const TargetColumn *column, int number)
 {
@@ -72,7 +66,7 @@ source_query(const Statement *statement)
 		Parameter parameter = statement->parameters[i];
 		const TargetColumn *column = &statement->target->columns[parameter.column];
 
-		append_item(items,
+		append_item(items, ", ",
 					psprintf("unnest(%s)::%s AS %c%d", array_parameter(column, i + 1),
 							 column->base_type, parameter.is_origin ? 'k' : 'v', parameter.column));
 	}
@@ -108,7 +102,7 @@ filter_condition(const Statement *statement)
 	StringInfo condition = makeStringInfo();
 	int nfilters = 0;
 
-	appendStringInfoString(condition, "true");
+	appendStringInfo(condition, "(%s)", target_scope(target));
 	for (int i = 0; i < target->nkeys && nfilters < MAX_FILTER_COLUMNS; i++)
 	{
 		const TargetColumn *column = &target->columns[target->keys[i]];
@@ -140,8 +134,8 @@ pairing_query(const Statement *statement)
 	{
 		const TargetColumn *column = &target->columns[target->keys[i]];
 
-		append_item(wanted, psprintf("k%d::%s", target->keys[i], column->exact_type));
-		append_item(stored, psprintf("t.%s", column->name));
+		append_item(wanted, ", ", psprintf("k%d::%s", target->keys[i], column->exact_type));
+		append_item(stored, ", ", psprintf("t.%s", column->name));
 	}
 	return psprintf(
 		"wanted AS MATERIALIZED (SELECT *, ROW(%s)::text COLLATE \"C\" AS image FROM %s u),"
@@ -219,6 +213,8 @@ build_find(Statement *statement)
 
 	add_key_parameters(statement);
 	match = match_rows(statement);
+	if (statement->form.is_scoped)
+		match.condition = psprintf("%s AND (%s)", match.condition, target_scope(statement->target));
 	if (statement->form.kind == STATEMENT_FIND)
 		return select_matches(statement->target, &match, "");
 	return psprintf("%s%s", select_matches(statement->target, &match, "t.*"),
@@ -248,7 +244,7 @@ build_update(Statement *statement)
 		if (target->columns[i].is_always_identity)
 			match.condition = psprintf("%s AND (t.%s = u.v%d) IS TRUE", match.condition, name, i);
 		else
-			append_item(assignments, psprintf("%s = u.v%d", name, i));
+			append_item(assignments, ", ", psprintf("%s = u.v%d", name, i));
 	}
 	if (assignments->len == 0)
 		return select_matches(target, &match, "");
@@ -259,9 +255,8 @@ build_update(Statement *statement)
 static char *
 insert_query(const Target *target, StringInfo names, StringInfo values, const char *source)
 {
-	return psprintf("INSERT INTO %s%s OVERRIDING SYSTEM VALUE SELECT %s FROM %s u",
-					target->article->target, names->len > 0 ? psprintf(" (%s)", names->data) : "",
-					values->data, source);
+	return psprintf("INSERT INTO %s%s OVERRIDING SYSTEM VALUE SELECT %s FROM %s u", target->name,
+					names->len > 0 ? psprintf(" (%s)", names->data) : "", values->data, source);
 }
 
 static char *
@@ -275,11 +270,11 @@ build_insert(Statement *statement)
 	{
 		int column = statement->parameters[i].column;
 
-		append_item(names, statement->target->columns[column].name);
-		append_item(values, psprintf("u.v%d", column));
+		append_item(names, ", ", statement->target->columns[column].name);
+		append_item(values, ", ", psprintf("u.v%d", column));
 	}
 	if (statement->form.kind == STATEMENT_COPY)
-		return psprintf("COPY %s (%s) FROM STDIN", statement->target->article->target, names->data);
+		return psprintf("COPY %s (%s) FROM STDIN", statement->target->name, names->data);
 	return insert_query(statement->target, names, values, source_query(statement));
 }
 
@@ -304,22 +299,22 @@ build_replace(Statement *statement)
 	{
 		if (is_written(statement, i))
 		{
-			append_item(names, target->columns[i].name);
-			append_item(values, psprintf("u.v%d", i));
+			append_item(names, ", ", target->columns[i].name);
+			append_item(values, ", ", psprintf("u.v%d", i));
 		}
 		else if (!target->columns[i].is_generated)
 			kept = lappend(kept, unconstify(char *, target->columns[i].name));
 	}
 	foreach(cell, kept)
 	{
-		append_item(names, lfirst(cell));
-		append_item(values, psprintf("(u.gone).%s", (char *) lfirst(cell)));
+		append_item(names, ", ", lfirst(cell));
+		append_item(values, ", ", psprintf("(u.gone).%s", (char *) lfirst(cell)));
 	}
 	return psprintf(
 		"WITH %s%sremoved AS (DELETE FROM %s t USING %s u WHERE %s"
 		" RETURNING u.*, ROW(t.*)::%s AS gone) %s",
 		match.with, match.with[0] != '\0' ? ", " : "", target->relation, match.source,
-		match.condition, target->article->target,
+		match.condition, target->name,
 		insert_query(target, names, values,
 					 "(SELECT * FROM removed WHERE (SELECT count(*) FROM removed) > 0)"));
 }
@@ -346,6 +341,58 @@ build_find_duplicates(Statement *statement)
 					statement->target->relation, key->comparable, among, key->columns);
 }
 
+/* The table's row type, from the only element of each array. */
+static char *
+routine_argument(Statement *statement, bool is_origin)
+{
+	const Target *target = statement->target;
+	StringInfo fields = makeStringInfo();
+	int first = statement->nparameters + 1;
+	ListCell *cell;
+
+	for (int column = 0; column < target->shape->ncolumns; column++)
+		add_parameter(statement, column, is_origin);
+	foreach(cell, target->row_type)
+	{
+		int column = lfirst_int(cell);
+
+		append_item(fields, ", ",
+					column < 0 ? "NULL"
+							   : psprintf("(%s)[1]::%s",
+										  array_parameter(&target->columns[column], first + column),
+										  target->columns[column].base_type));
+	}
+	return psprintf("ROW(%s)::%s", fields->data, target->name);
+}
+
+static char *
+build_routine(Statement *statement)
+{
+	Operation operation = statement->form.operation;
+	StringInfo arguments = makeStringInfo();
+
+	statement->planner = PLANNER_ORDINARY;
+	if (operation != OPERATION_INSERT)
+		append_item(arguments, ", ", routine_argument(statement, true));
+	if (operation != OPERATION_DELETE)
+		append_item(arguments, ", ", routine_argument(statement, false));
+	return psprintf("%s(%s)", target_routine(statement->target, operation)->invocation,
+					arguments->data);
+}
+
+/* Returns each parameter with its type, as SQL. */
+List *
+statement_parameters(const Statement *statement)
+{
+	List *parameters = NIL;
+
+	for (int i = 0; i < statement->nparameters; i++)
+		parameters = lappend(
+			parameters,
+			array_parameter(&statement->target->columns[statement->parameters[i].column], i + 1));
+	return parameters != NIL ? parameters : list_make1("$1::boolean[]");
+}
+
 static Statement *
 allocate(Target *target, StatementForm form, MemoryContext context)
 {
@@ -361,8 +408,9 @@ allocate(Target *target, StatementForm form, MemoryContext context)
 static bool
 is_same_form(const StatementForm *a, const StatementForm *b)
 {
-	return a->kind == b->kind && a->changes_key == b->changes_key && a->is_small == b->is_small &&
-		   a->only_reads == b->only_reads && a->key == b->key && bms_equal(a->absent, b->absent);
+	return a->kind == b->kind && a->operation == b->operation && a->changes_key == b->changes_key &&
+		   a->is_small == b->is_small && a->only_reads == b->only_reads &&
+		   a->is_scoped == b->is_scoped && a->key == b->key && bms_equal(a->absent, b->absent);
 }
 
 /* Returns the target's statement of that form, which is built on first use. */
@@ -370,10 +418,15 @@ Statement *
 statement_for(Target *target, StatementForm form)
 {
 	static char *(*const builders[])(Statement *) = {
-		[STATEMENT_DELETE] = build_delete,	 [STATEMENT_UPDATE] = build_update,
-		[STATEMENT_FIND] = build_find,		 [STATEMENT_INSERT] = build_insert,
-		[STATEMENT_COPY] = build_insert,	 [STATEMENT_FETCH] = build_find,
-		[STATEMENT_REPLACE] = build_replace, [STATEMENT_FIND_DUPLICATES] = build_find_duplicates,
+		[STATEMENT_DELETE] = build_delete,
+		[STATEMENT_UPDATE] = build_update,
+		[STATEMENT_FIND] = build_find,
+		[STATEMENT_INSERT] = build_insert,
+		[STATEMENT_COPY] = build_insert,
+		[STATEMENT_ROUTINE] = build_routine,
+		[STATEMENT_FETCH] = build_find,
+		[STATEMENT_REPLACE] = build_replace,
+		[STATEMENT_FIND_DUPLICATES] = build_find_duplicates,
 	};
 	MemoryContext caller;
 	Statement *statement;
@@ -413,7 +466,7 @@ statement_find_blockers(Target *target, Bitmapset *absent, const char *values,
 		if (bms_is_member(i, absent))
 			continue;
 		add_parameter(statement, i, false);
-		append_item(columns, psprintf("v%d AS %s", i, target->columns[i].name));
+		append_item(columns, ", ", psprintf("v%d AS %s", i, target->columns[i].name));
 	}
 	statement->prepared.sql =
 		psprintf("WITH u AS %s, candidate AS (SELECT %s FROM (SELECT %s FROM u) c)"

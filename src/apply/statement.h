@@ -18,6 +18,7 @@ typedef enum StatementKind
 	STATEMENT_FIND, /* counts the rows */
 	STATEMENT_INSERT,
 	STATEMENT_COPY,
+	STATEMENT_ROUTINE,		  /* calls the apply routine for one row */
 	STATEMENT_FETCH,		  /* returns and locks the rows */
 	STATEMENT_REPLACE,		  /* an update by delete and insert */
 	STATEMENT_FIND_DUPLICATES /* under a deferrable key */
@@ -35,9 +36,11 @@ typedef enum Planner
 typedef struct StatementForm
 {
 	StatementKind kind;
-	Bitmapset *absent; /* columns that the new rows lack */
+	Bitmapset *absent;	 /* columns that the new rows lack */
+	Operation operation; /* of a routine */
 	bool changes_key;
 	bool only_reads; /* a fetch that does not lock */
+	bool is_scoped;	 /* a fetch that leaves out other partitions' rows in a shared table */
 	bool is_small;	 /* for rows without a unique key: few enough to look for one by one */
 	const DeferrableKey *key;
 } StatementForm;
@@ -57,6 +60,7 @@ typedef struct Statement
 	int nparameters;
 	Parameter *parameters;
 	Prepared prepared;
+	Prepared handover; /* passes its arguments to the table's owner */
 
 	/* For the fold that is running */
 	uint64 fold_serial;
@@ -64,6 +68,7 @@ typedef struct Statement
 } Statement;
 
 extern Statement *statement_for(Target *target, StatementForm form);
+extern List *statement_parameters(const Statement *statement);
 extern Statement *statement_find_blockers(Target *target, Bitmapset *absent, const char *values,
 										  const char *condition);
 

@@ -21,8 +21,22 @@ static const char table_query[] =
 	"  AS can_freeze,"
 	" concat_ws(', ', VARIADIC ARRAY(SELECT p FROM unnest('{SELECT,INSERT,UPDATE,DELETE}'::text[]) p"
 	"  WHERE NOT has_table_privilege(c.oid, p))) AS missing_rights,"
-	" row_security_active(c.oid) AS is_restricted, quote_ident(current_user) AS role"
+	" relforcerowsecurity, row_security_active(c.oid) AS is_restricted, quote_ident(current_user) AS role,"
+	" (SELECT relowner::regrole FROM pg_class r WHERE r.oid = c.oid AND " TARGET_HAS_LESSER_OWNER
+	") AS owner,"
+	" (SELECT " TARGET_HAS_CODE " FROM pg_class r WHERE r.oid = c.oid) AS has_code"
 	" FROM pg_class c WHERE c.oid = to_regclass($1) AND c.relkind IN ('r', 'p')";
+
+/* A name without a schema is looked for beside the table, and then in public. */
+static const char routine_query[] =
+	"SELECT format('%s %s.%I', CASE prokind WHEN 'p' THEN 'CALL' ELSE 'SELECT' END,"
+	" pronamespace::regnamespace, proname) AS invocation,"
+	" format('pg_catalog, %s, pg_temp', pronamespace::regnamespace) AS search_path"
+	" FROM pg_proc, pg_class c, parse_ident($2) parts WHERE c.oid = $1"
+	" AND proname = parts[cardinality(parts)] AND pronargs = $3 AND proargtypes[0] = c.reltype"
+	" AND CASE cardinality(parts) WHEN 1 THEN pronamespace IN (relnamespace, to_regnamespace('public'))"
+	" ELSE pronamespace = to_regnamespace(quote_ident(parts[1])) END"
+	" ORDER BY pronamespace = relnamespace DESC LIMIT 1";
 
 static const char columns_query[] =
 	"WITH RECURSIVE a AS ("
@@ -129,6 +143,7 @@ read_column(Target *target, int index, const RemoteRows *rows, int row)
 
 	column->name = quote_identifier(source->name);
 	column->base_type = pstrdup(remote_text(rows, row, "base_type"));
+	column->declared_type = pstrdup(remote_text(rows, row, "declared_type"));
 	column->exact_type = pstrdup(remote_text(rows, row, "exact_type"));
 	column->wire_type = type == source->binary_type ? type : TEXTOID;
 	column->is_converted = is_binary && type != source->binary_type;
@@ -144,20 +159,18 @@ read_column(Target *target, int index, const RemoteRows *rows, int row)
 		ereport(
 			ERROR, errcode(ERRCODE_GENERATED_ALWAYS),
 			errmsg("column %s of table %s is generated on the subscriber, but not on the publisher",
-				   column->name, target->article->target),
+				   column->name, target->name),
 			errhint("On the subscriber, run: ALTER TABLE %s ALTER COLUMN %s DROP EXPRESSION;",
-					target->article->target, column->name));
-	if ((is_binary ||
-		 strcmp(source->declared_type, remote_text(rows, row, "declared_type")) != 0) &&
+					target->name, column->name));
+	if ((is_binary || strcmp(source->declared_type, column->declared_type) != 0) &&
 		may_lose_silently(
 			source, column->is_array ? (Oid) remote_integer(rows, row, "typelem") : type, typmod))
 		ereport(ERROR, errcode(ERRCODE_DATATYPE_MISMATCH),
 				errmsg("column %s of table %s has type %s on the subscriber, which would change "
 					   "values of type %s",
-					   column->name, target->article->target, column->exact_type,
-					   source->declared_type),
+					   column->name, target->name, column->exact_type, source->declared_type),
 				errhint("On the subscriber, run: ALTER TABLE %s ALTER COLUMN %s TYPE %s;",
-						target->article->target, column->name, source->declared_type));
+						target->name, column->name, source->declared_type));
 	if (column->is_converted || (is_binary && typmod != source->typmod))
 		target->type_differences = psprintf(
 			"%sColumn %s is %s on the publisher and %s on the subscriber. ",
@@ -181,6 +194,7 @@ read_columns(Target *target, const RemoteRows *rows)
 		const char *name = remote_text(rows, row, "attname");
 		int index = find_shape_column(shape, name);
 
+		target->row_type = lappend_int(target->row_type, index);
 		if (index >= 0)
 			read_column(target, index, rows, row);
 		else if (!remote_boolean(rows, row, "is_generated"))
@@ -192,10 +206,9 @@ read_columns(Target *target, const RemoteRows *rows)
 
 		if (target->columns[i].name == NULL)
 			ereport(ERROR, errcode(ERRCODE_UNDEFINED_COLUMN),
-					errmsg("table %s has no column %s on the subscriber", target->article->target,
-						   name),
+					errmsg("table %s has no column %s on the subscriber", target->name, name),
 					errhint("On the subscriber, run: ALTER TABLE %s ADD COLUMN %s %s;",
-							target->article->target, name, shape->columns[i].declared_type));
+							target->name, name, shape->columns[i].declared_type));
 		written += !target->columns[i].is_generated;
 		if (shape->columns[i].is_key)
 			target->keys[target->nkeys++] = i;
@@ -266,62 +279,138 @@ read_keys(Target *target, const RemoteRows *rows)
 }
 
 static void
-check_table(const Article *article, const RemoteRows *table)
+check_table(const char *name, const RemoteRows *table)
 {
 	if (remote_count(table) == 0)
 		ereport(ERROR, errcode(ERRCODE_UNDEFINED_TABLE),
-				errmsg("table %s does not exist on the subscriber", article->target),
+				errmsg("table %s does not exist on the subscriber", name),
 				errhint("Create it there, or rename it as on the publisher."));
 	if (remote_text(table, 0, "missing_rights")[0] != '\0')
 		ereport(ERROR, errcode(ERRCODE_INSUFFICIENT_PRIVILEGE),
-				errmsg("permission denied for table %s on the subscriber", article->target),
+				errmsg("permission denied for table %s on the subscriber", name),
 				errhint("On the subscriber, run: GRANT %s ON %s TO %s;",
-						remote_text(table, 0, "missing_rights"), article->target,
+						remote_text(table, 0, "missing_rights"), name,
 						remote_text(table, 0, "role")));
 	if (remote_boolean(table, 0, "is_restricted"))
 		ereport(ERROR, errcode(ERRCODE_INSUFFICIENT_PRIVILEGE),
-				errmsg("row-level security would hide rows of table %s on the subscriber",
-					   article->target),
+				errmsg("row-level security would hide rows of table %s on the subscriber", name),
 				errhint("On the subscriber, run: ALTER ROLE %s BYPASSRLS;",
 						remote_text(table, 0, "role")));
 }
 
-/* Needs an empty pipeline.  The target lives in the current memory context. */
-Target *
-target_resolve(Remote *remote, const Article *article, Bytes encoded_shape)
+static Routine
+find_routine(Remote *remote, const Target *target, Operation operation)
 {
-	MemoryContext context = CurrentMemoryContext;
-	MemoryContext answers = AllocSetContextCreate(context, "answers", ALLOCSET_SMALL_SIZES);
+	const char *name = article_routine(&target->options, operation);
+	bool is_update = operation == OPERATION_UPDATE;
+	RemoteRows *rows;
+
+	if (name == NULL || article_ignores(&target->options, operation))
+		return (Routine){0};
+	rows = remote_query(
+		remote, routine_query,
+		PARAMETERS(integer_to_text(target->remote_relid), name, is_update ? "2" : "1"));
+	if (remote_count(rows) == 0)
+		ereport(ERROR, errcode(ERRCODE_UNDEFINED_FUNCTION),
+				errmsg("routine %s(%s%s%s) does not exist on the subscriber", name, target->name,
+					   is_update ? ", " : "", is_update ? target->name : ""),
+				errhint("Create it there; replicate.script_publication() writes a template."));
+	return (Routine){remote_text(rows, 0, "invocation"), remote_text(rows, 0, "search_path")};
+}
+
+static void
+find_routines(Remote *remote, Target *target)
+{
+	target->on_insert = find_routine(remote, target, OPERATION_INSERT);
+	target->on_update = find_routine(remote, target, OPERATION_UPDATE);
+	target->on_delete = find_routine(remote, target, OPERATION_DELETE);
+	if (target->on_insert.invocation || target->on_update.invocation ||
+		target->on_delete.invocation)
+	{
+		target->keeps_order = true;
+		target->runs_as_owner = target->owner != NULL;
+	}
+}
+
+/* Fills in all that the publisher knows. */
+static Target *
+create_target(const Subscription *subscription, const Article *article, Bytes encoded_shape)
+{
 	Target *target = palloc0(sizeof(Target));
+	ArticleOptions *options = &target->options;
+	const ShapeArticle *published;
+	bool began = catalog_begin();
+
+	target->context = CurrentMemoryContext;
+	target->other_shape = target;
+	target->encoded_shape.data =
+		memcpy(palloc(encoded_shape.size), encoded_shape.data, encoded_shape.size);
+	target->encoded_shape.size = encoded_shape.size;
+	target->shape = target->source = shape_decode(encoded_shape);
+
+	published = shape_find_article(target->source->articles, subscription->publication);
+	if (published == NULL)
+		ereport(ERROR, errcode(ERRCODE_OBJECT_IN_USE),
+				errmsg("table %s is no longer published", target->source->name),
+				errhint("Try again."));
+	target->article = published->id;
+	*options = article_load_options(published->version);
+	if (options->columns != NULL)
+		target->shape = shape_narrow(target->source, options->columns);
+	if (options->filter != NULL)
+		target->filter = filter_create(options, subscription->parameters, target->source);
+	target->is_selective = published->version != 0 || subscription->has_joins;
+
+	/* If renames are left to the DBA, changes that were queued before one follow it too. */
+	target->name =
+		!subscription->replicates_ddl && article != NULL ? article->target : target->source->name;
+	if (options->target != NULL)
+		target->name = options->target;
+	catalog_end(began);
+	return target;
+}
+
+/*
+ * Needs an empty pipeline.  The target lives in the current memory context.  article is NULL if
+ * the table has joined or left the publication since the subscription was loaded.
+ */
+Target *
+target_resolve(Remote *remote, const Subscription *subscription, const Article *article,
+			   Bytes encoded_shape)
+{
+	Target *target = create_target(subscription, article, encoded_shape);
+	MemoryContext answers = AllocSetContextCreate(target->context, "answers", ALLOCSET_SMALL_SIZES);
 	RemoteRows *table;
 	RemoteRows *columns;
 	RemoteRows *keys;
 
 	MemoryContextSwitchTo(answers);
-	table = remote_query(remote, table_query, PARAMETERS(article->target));
-	check_table(article, table);
+	table = remote_query(remote, table_query, PARAMETERS(target->name));
+	check_table(target->name, table);
 	columns = remote_query(remote, columns_query, PARAMETERS(remote_text(table, 0, "oid")));
 	keys = remote_query(remote, keys_query, PARAMETERS(remote_text(table, 0, "oid")));
-	MemoryContextSwitchTo(context);
+	MemoryContextSwitchTo(target->context);
 
-	target->context = context;
-	target->article = article;
-	target->other_shape = target;
-	target->encoded_shape.data =
-		memcpy(palloc(encoded_shape.size), encoded_shape.data, encoded_shape.size);
-	target->encoded_shape.size = encoded_shape.size;
-	target->shape = shape_decode(encoded_shape);
-	target->relation = psprintf("%s%s", remote_boolean(table, 0, "is_partitioned") ? "" : "ONLY ",
-								article->target);
+	target->relation =
+		psprintf("%s%s", remote_boolean(table, 0, "is_partitioned") ? "" : "ONLY ", target->name);
 	target->remote_relid = (Oid) remote_integer(table, 0, "oid");
 	target->signature = remote_integer(table, 0, "signature");
 	target->type_differences = "";
 	target->keys = palloc(target->shape->ncolumns * sizeof(int));
 	target->keeps_order = remote_boolean(table, 0, "keeps_order");
-	target->can_freeze = remote_boolean(table, 0, "can_freeze");
+	target->can_freeze = remote_boolean(table, 0, "can_freeze") && target->options.scope == NULL;
+	target->forces_row_security = remote_boolean(table, 0, "relforcerowsecurity");
 	target->can_copy = true;
 	read_columns(target, columns);
 	read_keys(target, keys);
+
+	/* Columns that only the subscriber has get their defaults. */
+	if (remote_text(table, 0, "owner") != NULL)
+		target->owner = pstrdup(remote_text(table, 0, "owner"));
+	target->runs_as_owner = target->owner != NULL &&
+							(remote_boolean(table, 0, "has_code") || target->extra_columns != NIL);
+	find_routines(remote, target);
+	target->can_copy &= !target->runs_as_owner;
 	MemoryContextDelete(answers);
 	return target;
 }

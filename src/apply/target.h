@@ -7,6 +7,7 @@
 
 #include "catalog/pg_type.h"
 
+#include "apply/filter.h"
 #include "catalog/subscription.h"
 #include "format/row.h"
 #include "remote/connection.h"
@@ -16,6 +17,7 @@ typedef struct TargetColumn
 {
 	const char *name; /* quoted */
 	char *base_type;  /* without domains and without a type modifier */
+	char *declared_type;
 	char *exact_type; /* with the modifier */
 	Oid type;		  /* the base type's OID there */
 	int32 typmod;
@@ -41,15 +43,34 @@ typedef struct DeferrableKey
 	int first_column; /* in the shape if it is plain, else -1 */
 } DeferrableKey;
 
+/* What is called there in place of an operation. */
+typedef struct Routine
+{
+	char *invocation; /* "CALL name" or "SELECT name"; NULL if there is none */
+	char *search_path;
+} Routine;
+
 typedef struct Target
 {
 	MemoryContext context;
-	const Article *article;
+	char *name; /* qualified and quoted */
 	Bytes encoded_shape;
-	Shape *shape;
+	int64 article; /* the id that the shape names */
+	ArticleOptions options;
+	Shape *source; /* as the rows were captured */
+	Shape *shape;  /* the columns of those that are published */
+	Filter *filter;
+	bool is_selective; /* not every change goes there as it is */
 	TargetColumn *columns;
 	char *relation;		 /* as in a FROM clause */
 	List *extra_columns; /* quoted names of those that only the subscriber has and can write */
+	List *row_type;		 /* for each column there, its index in the shape or -1 */
+	Routine on_insert;
+	Routine on_update;
+	Routine on_delete;
+	char *owner; /* quoted; NULL if that role can do all that we can */
+	bool forces_row_security;
+	bool runs_as_owner; /* writing may reach code that the owner controls */
 	List *deferrable_keys;
 	Oid remote_relid;
 	int64 signature;
@@ -76,10 +97,40 @@ typedef struct Target
 	" + attgenerated::int * 2 + attidentity::int + attnotnull::int)), 0)" \
 	" FROM pg_attribute WHERE attrelid = c.oid AND attnum > 0)" \
 	" # (SELECT coalesce(bit_xor(indexrelid::bigint << 1), 0) FROM pg_index" \
-	" WHERE indrelid = c.oid AND indisunique AND indisvalid) # " TARGET_KEEPS_ORDER "::int)"
+	" WHERE indrelid = c.oid AND indisunique AND indisvalid) # " TARGET_KEEPS_ORDER "::int" \
+	" # (SELECT CASE WHEN " TARGET_HAS_LESSER_OWNER \
+	" THEN relowner::bigint << 31 | " TARGET_HAS_CODE "::int << 1 ELSE 0 END" \
+	" FROM pg_class r WHERE r.oid = c.oid))"
 #define TARGET_KEEPS_ORDER \
 	"(EXISTS (SELECT FROM pg_trigger WHERE tgrelid = c.oid AND tgenabled IN ('A', 'R') OFFSET 0) OR" \
 	" EXISTS (SELECT FROM pg_rewrite WHERE ev_class = c.oid AND ev_enabled IN ('A', 'R') OFFSET 0))"
+
+/* These two are about its row r of pg_class.  Even an enum can have a cast with a function. */
+#define TARGET_HAS_LESSER_OWNER "NOT pg_has_role(r.relowner, current_user, 'MEMBER')"
+#define TARGET_HAS_CODE \
+	"(r.relkind <> 'r' OR r.relchecks > 0 OR " TARGET_KEEPS_ORDER \
+	" OR EXISTS (SELECT FROM pg_attribute WHERE attrelid = r.oid" \
+	" AND (atttypid >= 16384 OR attgenerated <> '') OFFSET 0)" \
+	" OR EXISTS (SELECT FROM pg_index WHERE indrelid = r.oid" \
+	" AND num_nonnulls(indexprs, indpred) > 0 OFFSET 0)" \
+	" OR EXISTS (SELECT FROM pg_statistic_ext WHERE stxrelid = r.oid AND stxexprs IS NOT NULL OFFSET 0)" \
+	" OR r.relispartition AND EXISTS (SELECT FROM pg_partitioned_table WHERE partexprs IS NOT NULL" \
+	" AND partrelid IN (SELECT pg_partition_ancestors(r.oid)) OFFSET 0))"
+
+static inline const Routine *
+target_routine(const Target *target, Operation operation)
+{
+	if (operation == OPERATION_INSERT)
+		return &target->on_insert;
+	return operation == OPERATION_UPDATE ? &target->on_update : &target->on_delete;
+}
+
+/* SQL for the rows there that are this table's. */
+static inline const char *
+target_scope(const Target *target)
+{
+	return target->options.scope ? target->options.scope : "true";
+}
 
 static inline bool
 is_integer_type(Oid type)
@@ -87,7 +138,8 @@ is_integer_type(Oid type)
 	return type == INT2OID || type == INT4OID || type == INT8OID;
 }
 
-extern Target *target_resolve(Remote *remote, const Article *article, Bytes encoded_shape);
+extern Target *target_resolve(Remote *remote, const Subscription *subscription,
+							  const Article *article, Bytes encoded_shape);
 extern Row target_read_row(const Target *target, const RemoteRows *rows, int row, bool key_only);
 pg_noreturn extern void target_raise(const Target *target, RemoteFailure *failure,
 									 const char *doing);

@@ -1,11 +1,6 @@
 /*
  * change.c
  *	  Turns one decoded change into a record of a frame.
- *
- * Rows that are brought back from a subscriber must reach all subscribers but that one.  The
- * subtransaction that writes them first inserts a row into replicate.origin_marks: any role can
- * emit a logical message, but none can write that table.  A mark of no subscription is a trace
- *token.
  */
 #include "postgres.h"
 
@@ -14,77 +9,16 @@
 #include "utils/rel.h"
 
 #include "capture/change.h"
-#include "catalog/query.h"
+#include "capture/marks.h"
 
 /* Leaves room for the rest of its frame within the largest allocation. */
 #define LARGEST_CHANGE (1000 * 1024 * 1024)
-
-typedef struct OriginMark
-{
-	TransactionId top_xid;
-	TransactionId subxid;
-	int32 subscription;
-} OriginMark;
-
-static List *origin_marks = NIL;
-
-/* Call this for changes of tables that are not published.  Returns true for a trace token. */
-bool
-change_note_control(const ReorderBufferTXN *txn, Relation relation, ReorderBufferChange *change)
-{
-	MemoryContext caller;
-	HeapTuple tuple;
-	OriginMark *mark;
-	bool is_null;
-
-	if (change->action != REORDER_BUFFER_CHANGE_INSERT ||
-		strcmp(RelationGetRelationName(relation), "origin_marks") != 0 ||
-		RelationGetRelid(relation) != catalog_relid("origin_marks"))
-		return false;
-	tuple = decoded_tuple(change->data.tp.newtuple);
-	if (tuple == NULL)
-		elog(ERROR, "decoded origin mark has no row");
-	caller = MemoryContextSwitchTo(TopMemoryContext);
-	mark = palloc(sizeof(OriginMark));
-	mark->top_xid = txn->xid;
-	mark->subxid = change->txn->xid;
-	mark->subscription =
-		DatumGetInt32(heap_getattr(tuple, 1, RelationGetDescr(relation), &is_null));
-	origin_marks = lappend(origin_marks, mark);
-	MemoryContextSwitchTo(caller);
-	return mark->subscription == 0;
-}
-
-void
-change_forget_control(const ReorderBufferTXN *txn)
-{
-	ListCell *cell;
-
-	foreach(cell, origin_marks)
-	{
-		OriginMark *mark = lfirst(cell);
-
-		if (mark->top_xid != txn->xid)
-			continue;
-		origin_marks = foreach_delete_current(origin_marks, cell);
-		pfree(mark);
-	}
-}
 
 /* Updates go back to their origin too: that does no harm, and keeps their order with others. */
 static int32
 origin_of(const ReorderBufferChange *change)
 {
-	if (change->action == REORDER_BUFFER_CHANGE_UPDATE)
-		return 0;
-	for (int i = list_length(origin_marks) - 1; i >= 0; i--)
-	{
-		const OriginMark *mark = list_nth(origin_marks, i);
-
-		if (mark->subxid == change->txn->xid)
-			return mark->subscription;
-	}
-	return 0;
+	return change->action == REORDER_BUFFER_CHANGE_UPDATE ? 0 : marks_origin_of(change->txn->xid);
 }
 
 static void
@@ -104,7 +38,9 @@ encode_rows(FrameBuilder *builder, CapturedTable *table, TupleDesc descriptor,
 		elog(ERROR, "decoded change of table %s has no row", table->encoder->shape->name);
 
 	has_old_row = old_tuple != NULL || operation == OPERATION_DELETE;
-	frame_begin_change(builder, operation, table->shape_index, has_old_row, origin_of(change));
+	frame_begin_change(builder,
+					   &(FrameChange){operation, table->shape_index, .origin = origin_of(change)},
+					   has_old_row);
 	if (has_old_row)
 	{
 		old_row_offset = builder->records.len;
@@ -128,7 +64,7 @@ change_encode(FrameBuilder *builder, CapturedTable *table, Relation relation,
 
 	if (change->action == REORDER_BUFFER_CHANGE_TRUNCATE)
 	{
-		frame_begin_change(builder, OPERATION_TRUNCATE, table->shape_index, false, 0);
+		frame_put_change(builder, &(FrameChange){OPERATION_TRUNCATE, table->shape_index});
 		return;
 	}
 	PG_TRY();
@@ -148,5 +84,5 @@ change_encode(FrameBuilder *builder, CapturedTable *table, Relation relation,
 	if (fits)
 		return;
 	builder->records.len = start;
-	frame_begin_change(builder, OPERATION_OVERSIZE, table->shape_index, false, 0);
+	frame_put_change(builder, &(FrameChange){OPERATION_OVERSIZE, table->shape_index});
 }

@@ -12,8 +12,5 @@
 
 extern void change_encode(FrameBuilder *builder, CapturedTable *table, Relation relation,
 						  ReorderBufferChange *change);
-extern bool change_note_control(const ReorderBufferTXN *txn, Relation relation,
-								ReorderBufferChange *change);
-extern void change_forget_control(const ReorderBufferTXN *txn);
 
 #endif

@@ -18,9 +18,11 @@
 
 #include "capture/change.h"
 #include "capture/channel.h"
+#include "capture/marks.h"
 #include "capture/plugin.h"
 #include "capture/stream.h"
 #include "capture/tables.h"
+#include "catalog/query.h"
 #include "wait_event.h"
 
 #define FRAME_TARGET_SIZE (256 * 1024)
@@ -162,30 +164,86 @@ put_change(OpenFrame *frame, CapturedTable *table, Relation relation, ReorderBuf
 }
 
 /* A transaction has a stream from the moment that it is staged. */
-static void
-capture_change(ReorderBufferTXN *txn, Relation relation, ReorderBufferChange *change)
+static OpenFrame *
+frame_for(ReorderBufferTXN *txn)
 {
-	CapturedTable *table = captured_table(relation);
-	Stream *stream = txn->output_plugin_private;
-
-	if (table == NULL && !change_note_control(txn, relation, change))
-		return;
-	if (stream != NULL && table != NULL)
-	{
-		put_change(&piece, table, relation, change);
-		piece.complete = piece.builder.records.len;
-		stream_count_change(stream, change->txn == txn ? InvalidTransactionId : change->txn->xid,
-							table->shape);
-		return;
-	}
-	if (open_body == 0 && stream == NULL)
+	if (txn->output_plugin_private != NULL)
+		return &piece;
+	if (open_body == 0)
 	{
 		Position position = await_visible(txn);
 
 		open_body = frame_begin_transaction(&transactions.builder, &position, false);
 	}
+	return &transactions;
+}
+
+static void
+note_change(ReorderBufferTXN *txn, TransactionId subxid, Bytes shape)
+{
+	if (txn->output_plugin_private == NULL)
+		return;
+	piece.complete = piece.builder.records.len;
+	stream_count_change(txn->output_plugin_private,
+						subxid == txn->xid ? InvalidTransactionId : subxid, shape);
+}
+
+static void
+capture_change(ReorderBufferTXN *txn, Relation relation, ReorderBufferChange *change)
+{
+	CapturedTable *table = captured_table(relation);
+	const Mark *mark = table == NULL ? marks_read(txn, relation, change) : NULL;
+
 	if (table != NULL)
-		put_change(&transactions, table, relation, change);
+	{
+		put_change(frame_for(txn), table, relation, change);
+		note_change(txn, change->txn->xid, table->shape);
+	}
+	else if (mark != NULL && mark->kind == MARK_TRACE)
+		frame_for(txn);
+}
+
+static void
+send_if_full(ReorderBufferTXN *txn)
+{
+	if (piece.complete >= FRAME_TARGET_SIZE)
+		flush_piece(txn->output_plugin_private);
+	else if (open_body > 0 &&
+			 transactions.builder.records.len - open_body > LARGEST_UNSTAGED_TRANSACTION)
+		stage_open_transaction(txn);
+}
+
+/* Takes the changes of a frame that capture/inject.c has emitted, which has one shape. */
+static void
+on_message(LogicalDecodingContext *context, ReorderBufferTXN *txn, XLogRecPtr lsn,
+		   bool is_transactional, const char *prefix, Size size, const char *message)
+{
+	Bytes rest = {message, (int) size};
+	const Mark *voucher = NULL;
+	MemoryContext caller;
+	FrameBuilder *builder;
+	FrameChange change;
+	Frame frame;
+	int shape;
+
+	if (is_transactional && size > sizeof(int64) && strcmp(prefix, EXTENSION_NAME) == 0)
+		voucher = marks_vouching_for(txn, (int64) bytes_take64(&rest));
+	if (voucher == NULL)
+		return;
+
+	caller = MemoryContextSwitchTo(change_context);
+	frame_open(&frame, rest);
+	builder = &frame_for(txn)->builder;
+	shape = frame_add_shape(builder, frame.shapes[0]);
+	while (frame_next_change(&frame, &frame.records, &change))
+	{
+		change.shape = shape;
+		frame_put_change(builder, &change);
+		note_change(txn, voucher->subxid, frame.shapes[0]);
+	}
+	send_if_full(txn);
+	MemoryContextSwitchTo(caller);
+	MemoryContextReset(change_context);
 }
 
 /* All the tables of one TRUNCATE stay in one frame, since they must be applied together. */
@@ -197,11 +255,7 @@ on_changes(LogicalDecodingContext *context, ReorderBufferTXN *txn, int nrelation
 
 	for (int i = 0; i < nrelations; i++)
 		capture_change(txn, relations[i], change);
-	if (piece.complete >= FRAME_TARGET_SIZE)
-		flush_piece(txn->output_plugin_private);
-	else if (open_body > 0 &&
-			 transactions.builder.records.len - open_body > LARGEST_UNSTAGED_TRANSACTION)
-		stage_open_transaction(txn);
+	send_if_full(txn);
 	MemoryContextSwitchTo(caller);
 	MemoryContextReset(change_context);
 }
@@ -231,7 +285,7 @@ on_commit(LogicalDecodingContext *context, ReorderBufferTXN *txn, XLogRecPtr com
 {
 	Stream *stream = txn->output_plugin_private;
 
-	change_forget_control(txn);
+	marks_forget(txn);
 	if (stream != NULL)
 	{
 		Position position;
@@ -271,7 +325,7 @@ on_stream_stop(LogicalDecodingContext *context, ReorderBufferTXN *txn)
 static void
 on_stream_abort(LogicalDecodingContext *context, ReorderBufferTXN *txn, XLogRecPtr abort_lsn)
 {
-	change_forget_control(txn);
+	marks_forget(txn);
 	if (txn->output_plugin_private != NULL)
 		end_stream(txn);
 }
@@ -313,10 +367,12 @@ _PG_output_plugin_init(OutputPluginCallbacks *callbacks)
 	callbacks->begin_cb = on_begin;
 	callbacks->change_cb = on_change;
 	callbacks->truncate_cb = on_changes;
+	callbacks->message_cb = on_message;
 	callbacks->commit_cb = on_commit;
 	callbacks->stream_start_cb = on_stream_start;
 	callbacks->stream_change_cb = on_change;
 	callbacks->stream_truncate_cb = on_changes;
+	callbacks->stream_message_cb = on_message;
 	callbacks->stream_stop_cb = on_stream_stop;
 	callbacks->stream_abort_cb = on_stream_abort;
 	callbacks->stream_commit_cb = on_commit;

@@ -9,6 +9,7 @@
 
 #include "access/transam.h"
 #include "access/xlog.h"
+#include "common/hashfn.h"
 #include "storage/procarray.h"
 #include "utils/hsearch.h"
 #include "utils/memutils.h"
@@ -18,7 +19,7 @@
 
 typedef struct StreamTable
 {
-	Oid relid;
+	uint64 hash; /* of the shape, of which a table can have several */
 	Bytes shape;
 	int64 last_share; /* index into the stream's shares, or -1 */
 	uint64 committed;
@@ -53,7 +54,8 @@ stream_create(TransactionId xid)
 	static int64 last_id = 0;
 	MemoryContext context = AllocSetContextCreate(TopMemoryContext, "stream", ALLOCSET_SMALL_SIZES);
 	Stream *stream = MemoryContextAllocZero(context, sizeof(Stream));
-	HASHCTL options = {.keysize = sizeof(Oid), .entrysize = sizeof(StreamTable), .hcxt = context};
+	HASHCTL options = {
+		.keysize = sizeof(uint64), .entrysize = sizeof(StreamTable), .hcxt = context};
 	int64 wal_position = (int64) GetXLogInsertRecPtr();
 
 	last_id = Max(last_id + 1, wal_position);
@@ -70,13 +72,14 @@ stream_create(TransactionId xid)
 static StreamTable *
 find_table(Stream *stream, Bytes shape)
 {
-	Oid relid = shape_decode_relid(shape);
+	uint64 hash;
 	StreamTable *table;
 	bool found;
 
-	if (stream->nshares > 0 && stream->shares[stream->nshares - 1].table->relid == relid)
+	if (stream->nshares > 0 && bytes_equal(stream->shares[stream->nshares - 1].table->shape, shape))
 		return stream->shares[stream->nshares - 1].table;
-	table = hash_search(stream->tables, &relid, HASH_ENTER, &found);
+	hash = hash_bytes_extended((const unsigned char *) shape.data, shape.size, 0);
+	table = hash_search(stream->tables, &hash, HASH_ENTER, &found);
 	if (!found)
 	{
 		table->shape.data =

@@ -11,6 +11,7 @@
 #include "utils/inval.h"
 #include "utils/memutils.h"
 #include "utils/rel.h"
+#include "utils/syscache.h"
 
 #include "capture/tables.h"
 #include "catalog/capture.h"
@@ -52,6 +53,13 @@ invalidate(Datum argument, Oid relid)
 		retire(entry);
 }
 
+/* Renaming a schema invalidates no table. */
+static void
+invalidate_names(Datum argument, int cache, uint32 hash)
+{
+	invalidate(argument, InvalidOid);
+}
+
 void
 captured_tables_init(void)
 {
@@ -60,6 +68,7 @@ captured_tables_init(void)
 	entries = hash_create("replicate captured tables", 256, &options, HASH_ELEM | HASH_BLOBS);
 	retired = AllocSetContextCreate(TopMemoryContext, "retired tables", ALLOCSET_SMALL_SIZES);
 	CacheRegisterRelcacheCallback(invalidate, (Datum) 0);
+	CacheRegisterSyscacheCallback(NAMESPACEOID, invalidate_names, (Datum) 0);
 }
 
 /*
@@ -71,14 +80,14 @@ build_table(Relation relation)
 {
 	MemoryContext context = AllocSetContextCreate(retired, "captured table", ALLOCSET_SMALL_SIZES);
 	MemoryContext caller = MemoryContextSwitchTo(context);
-	List *publications = capture_publications_of(RelationGetRelid(relation));
+	List *articles = capture_articles_of(RelationGetRelid(relation), true);
 	CapturedTable *table = NULL;
 
-	if (publications != NIL)
+	if (articles != NIL)
 	{
 		table = palloc0(sizeof(CapturedTable));
 		table->context = context;
-		table->encoder = row_create_encoder(relation, publications);
+		table->encoder = row_create_encoder(relation, shape_of_relation(relation, articles));
 		table->shape = shape_encode(table->encoder->shape);
 		MemoryContextSetParent(context, CacheMemoryContext);
 	}

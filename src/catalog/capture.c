@@ -11,9 +11,11 @@
 #include "utils/fmgroids.h"
 #include "utils/lsyscache.h"
 #include "utils/rel.h"
+#include "utils/snapmgr.h"
 
 #include "catalog/capture.h"
 #include "catalog/subscription.h"
+#include "format/shape.h"
 
 bool
 capture_is_wanted(void)
@@ -34,34 +36,92 @@ capture_load_publications(void)
 	return publications;
 }
 
-/* Returns the publications that hold a table; during decoding, those that held it then. */
-List *
-capture_publications_of(Oid relid)
+typedef struct KeyScan
 {
-	Oid articles_relid = catalog_relid("publication_tables");
-	List *publications = NIL;
-	Relation articles;
-	ScanKeyData key;
+	Relation relation;
 	SysScanDesc scan;
 	HeapTuple tuple;
+} KeyScan;
+
+/* Scans by the first column of the primary key, an OID.  Returns false if there is no table. */
+static bool
+begin_key_scan(KeyScan *scan, const char *table, const char *column, Oid value)
+{
+	Oid relid = catalog_relid(table);
+	ScanKeyData key;
+
+	if (!OidIsValid(relid))
+		return false;
+	scan->relation = table_open(relid, AccessShareLock);
+	ScanKeyInit(&key, get_attnum(relid, column), BTEqualStrategyNumber, F_OIDEQ,
+				ObjectIdGetDatum(value));
+	scan->scan = systable_beginscan(scan->relation, catalog_relid(psprintf("%s_pkey", table)), true,
+									NULL, 1, &key);
+	return true;
+}
+
+/* Ends the scan when it returns false. */
+static bool
+next_in_key_scan(KeyScan *scan)
+{
+	scan->tuple = systable_getnext(scan->scan);
+	if (scan->tuple != NULL)
+		return true;
+	systable_endscan(scan->scan);
+	table_close(scan->relation, AccessShareLock);
+	return false;
+}
+
+static Datum
+scanned_value(const KeyScan *scan, const char *column)
+{
 	bool is_null;
 
-	if (!OidIsValid(articles_relid))
-		return NIL;
-	articles = table_open(articles_relid, AccessShareLock);
-	ScanKeyInit(&key, get_attnum(articles_relid, "relid"), BTEqualStrategyNumber, F_OIDEQ,
-				ObjectIdGetDatum(relid));
-	scan =
-		systable_beginscan(articles, catalog_relid("publication_tables_pkey"), true, NULL, 1, &key);
-	while ((tuple = systable_getnext(scan)) != NULL)
-	{
-		Datum id = heap_getattr(tuple, get_attnum(articles_relid, "publication_id"),
-								RelationGetDescr(articles), &is_null);
+	return heap_getattr(scan->tuple, get_attnum(RelationGetRelid(scan->relation), column),
+						RelationGetDescr(scan->relation), &is_null);
+}
 
-		publications = lappend_int(publications, DatumGetInt32(id));
+/* Returns a table's ShapeArticles; during decoding, those that it had then. */
+List *
+capture_articles_of(Oid relid, bool only_captured)
+{
+	List *articles = NIL;
+	KeyScan scan;
+
+	/* Changes to our tables do not renew it by themselves. */
+	if (!HistoricSnapshotActive())
+		InvalidateCatalogSnapshot();
+	if (!begin_key_scan(&scan, "publication_tables", "relid", relid))
+		return NIL;
+	while (next_in_key_scan(&scan))
+	{
+		ShapeArticle *article;
+
+		if (only_captured && !DatumGetBool(scanned_value(&scan, "is_captured")))
+			continue;
+		article = palloc(sizeof(ShapeArticle));
+		article->publication = DatumGetInt32(scanned_value(&scan, "publication_id"));
+		article->id = DatumGetInt64(scanned_value(&scan, "id"));
+		article->version = DatumGetInt64(scanned_value(&scan, "version"));
+		articles = lappend(articles, article);
 	}
-	systable_endscan(scan);
-	table_close(articles, AccessShareLock);
+	return articles;
+}
+
+/* Returns the ids of the publications that take a procedure's calls in place of their rows. */
+List *
+capture_executing_publications(Oid procedure)
+{
+	List *publications = NIL;
+	KeyScan scan;
+
+	InvalidateCatalogSnapshot();
+	if (!begin_key_scan(&scan, "publication_objects", "objid", procedure))
+		return NIL;
+	while (next_in_key_scan(&scan))
+		if (DatumGetBool(scanned_value(&scan, "replicates_execution")))
+			publications =
+				lappend_int(publications, DatumGetInt32(scanned_value(&scan, "publication_id")));
 	return publications;
 }
 

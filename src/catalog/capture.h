@@ -10,7 +10,8 @@
 
 extern bool capture_is_wanted(void);
 extern List *capture_load_publications(void);
-extern List *capture_publications_of(Oid relid);
+extern List *capture_articles_of(Oid relid, bool only_captured);
+extern List *capture_executing_publications(Oid procedure);
 extern XLogRecPtr capture_load_watermark(void);
 extern void capture_store_watermark(XLogRecPtr lsn);
 extern char *capture_load_gap(void);

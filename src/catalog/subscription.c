@@ -40,13 +40,15 @@ subscription_is_stale(void)
 	return is_stale;
 }
 
-static void
-load_articles(Subscription *subscription)
+void
+subscription_load_articles(Subscription *subscription)
 {
 	Rows *rows = catalog_query(
 		"SELECT * FROM replicate.agent_articles WHERE subscription = $1::int ORDER BY id",
 		PARAMETERS(integer_to_text(subscription->id)));
 
+	subscription->articles = NIL;
+	subscription->articles_stamp = subscription->names_stamp = 0;
 	for (int i = 0; i < rows->count; i++)
 	{
 		Article *article = palloc0(sizeof(Article));
@@ -55,12 +57,16 @@ load_articles(Subscription *subscription)
 		article->id = rows_integer(rows, i, "id");
 		article->relid = (Oid) rows_integer(rows, i, "relid");
 		article->target = rows_text(rows, i, "target");
-		article->may_create = strcmp(init, "snapshot") == 0 || strcmp(init, "again") == 0;
+		article->is_streamed = strcmp(init, "stream") == 0;
+		article->has_parameters = rows_boolean(rows, i, "has_parameters");
+		article->may_create = strcmp(init, "nosync") != 0 && strcmp(init, "trust") != 0;
 		article->may_have_rows = strcmp(init, "snapshot") != 0;
 		article->is_trusted = strcmp(init, "trust") == 0;
 		subscription->articles = lappend(subscription->articles, article);
-		subscription->articles_stamp ^= rows_integer(rows, i, "stamp");
-		subscription->names_stamp ^= rows_integer(rows, i, "name_stamp");
+		if (!article->is_streamed)
+			subscription->articles_stamp = article->id;
+		if (!subscription->replicates_ddl)
+			subscription->names_stamp ^= rows_integer(rows, i, "name_stamp");
 	}
 }
 
@@ -99,6 +105,16 @@ subscription_skips(const Subscription *subscription, XLogRecPtr lsn, Oid relid)
 											   sizeof(Skip), compare_skips) != NULL;
 }
 
+/* Is any table's part of the transaction skipped? */
+bool
+subscription_skips_part(const Subscription *subscription, XLogRecPtr lsn)
+{
+	for (int i = 0; i < subscription->nskips; i++)
+		if (subscription->skips[i].lsn == lsn)
+			return true;
+	return false;
+}
+
 /* An exclusive lock, held to the end of the transaction, keeps agents from starting. */
 void
 subscription_lock(int32 id, bool exclusively)
@@ -129,6 +145,9 @@ subscription_load(int32 id)
 	subscription->dsn = rows_text(rows, 0, "dsn");
 	subscription->needs_password = rows_boolean(rows, 0, "needs_password");
 	subscription->repairs_conflicts = rows_boolean(rows, 0, "repairs_conflicts");
+	subscription->replicates_ddl = rows_boolean(rows, 0, "replicate_ddl");
+	subscription->has_joins = rows_boolean(rows, 0, "has_joins");
+	subscription->parameters = rows_text(rows, 0, "parameters");
 	subscription->is_runnable = rows_boolean(rows, 0, "is_runnable");
 	subscription->has_error = rows_boolean(rows, 0, "has_error");
 	subscription->has_connection_error = rows_boolean(rows, 0, "has_connection_error");
@@ -139,7 +158,7 @@ subscription_load(int32 id)
 	subscription->trusted_lsn = rows_lsn(rows, 0, "trusted_lsn");
 	subscription->trusted_snapshot = rows_text(rows, 0, "trusted_snapshot");
 	subscription->apply_delay = rows_integer(rows, 0, "apply_delay");
-	load_articles(subscription);
+	subscription_load_articles(subscription);
 	load_skips(subscription);
 	return subscription;
 }
@@ -152,6 +171,15 @@ subscription_store_position(int32 id, XLogRecPtr durable_lsn)
 		"UPDATE replicate.subscription_state SET durable_lsn = $2::pg_lsn, applied_lsn = NULL"
 		" WHERE id = $1::int AND (durable_lsn IS DISTINCT FROM $2::pg_lsn OR applied_lsn IS NOT NULL)",
 		PARAMETERS(integer_to_text(id), lsn_to_text(durable_lsn)));
+}
+
+/* DDL is written for the versions that subscribers are known to have. */
+void
+subscription_store_version(int32 id, int server_version)
+{
+	catalog_query(
+		"UPDATE replicate.subscription_state SET server_version = $2::int WHERE id = $1::int AND server_version IS DISTINCT FROM $2::int",
+		PARAMETERS(integer_to_text(id), integer_to_text((int64) server_version / 10000 * 10000)));
 }
 
 /* Records whether the subscriber is initialized for all the articles that were loaded. */

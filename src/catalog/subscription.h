@@ -17,8 +17,10 @@ typedef struct Article
 
 	/* How it is initialized */
 	bool may_create;
-	bool may_have_rows; /* which are then compared and mended */
-	bool is_trusted;	/* or taken as they are */
+	bool may_have_rows;	 /* which are then compared and mended */
+	bool is_trusted;	 /* or taken as they are */
+	bool is_streamed;	 /* DDL in the stream creates it, unless the subscriber misses that */
+	bool has_parameters; /* its rows depend on the subscription's */
 } Article;
 
 typedef struct Skip
@@ -36,6 +38,9 @@ typedef struct Subscription
 	char *dsn;
 	bool needs_password;
 	bool repairs_conflicts;
+	bool replicates_ddl;
+	bool has_joins;	  /* some of its articles have a join filter */
+	char *parameters; /* a JSON object */
 	bool is_runnable;
 	bool has_error;
 	bool has_connection_error; /* which connecting is enough to clear */
@@ -45,8 +50,8 @@ typedef struct Subscription
 	int nskips;
 	Skip *skips; /* those that are open, in order */
 	List *articles;
-	int64 articles_stamp; /* differs whenever the articles do */
-	int64 names_stamp;	  /* or their names */
+	int64 articles_stamp; /* grows with each article that has to be loaded */
+	int64 names_stamp;	  /* without DDL in the stream, differs whenever their names do */
 	char *loader_token;	  /* names the articles that are being added, until they have caught up */
 
 	/* The queue's head and the cut at the moment when trusted articles were declared equal */
@@ -64,12 +69,15 @@ typedef struct FaultPlace
 } FaultPlace;
 
 extern Subscription *subscription_load(int32 id);
+extern void subscription_load_articles(Subscription *subscription);
+extern bool subscription_skips_part(const Subscription *subscription, XLogRecPtr lsn);
 extern bool subscription_skips(const Subscription *subscription, XLogRecPtr lsn, Oid relid);
 extern void subscription_lock(int32 id, bool exclusively);
 extern void subscription_watch(void);
 extern bool subscription_is_stale(void);
 
 extern void subscription_store_position(int32 id, XLogRecPtr durable_lsn);
+extern void subscription_store_version(int32 id, int server_version);
 extern void subscription_store_ready(const Subscription *subscription, bool ready);
 extern void subscription_store_error(int32 id, const ErrorData *error, const char *command,
 									 const FaultPlace *place);

@@ -111,6 +111,13 @@ bytes_end_sized(StringInfo buffer, int start)
 	bytes_store32(buffer->data + start - sizeof(uint32), buffer->len - start);
 }
 
+/* Adds an item to a list in text. */
+static inline void
+append_item(StringInfo list, const char *separator, const char *item)
+{
+	appendStringInfo(list, "%s%s", list->len > 0 ? separator : "", item);
+}
+
 static inline Bytes
 bytes_take(Bytes *source, uint32 size)
 {

@@ -19,6 +19,7 @@
 
 #define HAS_OLD_ROW 0x01
 #define HAS_ORIGIN 0x02
+#define IS_RELOAD 0x04
 
 /* A buffer that one huge value has stretched is given back. */
 #define KEPT_BUFFER_SIZE (8 * 1024 * 1024)
@@ -102,14 +103,25 @@ frame_put_manifest(FrameBuilder *builder, const Manifest *manifest)
 
 /* The caller appends the rows. */
 void
-frame_begin_change(FrameBuilder *builder, Operation operation, int shape, bool has_old_row,
-				   int32 origin)
+frame_begin_change(FrameBuilder *builder, const FrameChange *change, bool has_old_row)
 {
-	bytes_put8(&builder->records, operation);
-	bytes_put32(&builder->records, shape);
-	bytes_put8(&builder->records, (has_old_row ? HAS_OLD_ROW : 0) | (origin != 0 ? HAS_ORIGIN : 0));
-	if (origin != 0)
-		bytes_put32(&builder->records, origin);
+	bytes_put8(&builder->records, change->operation);
+	bytes_put32(&builder->records, change->shape);
+	bytes_put8(&builder->records, (has_old_row ? HAS_OLD_ROW : 0) |
+									  (change->origin != 0 ? HAS_ORIGIN : 0) |
+									  (change->is_reload ? IS_RELOAD : 0));
+	if (change->origin != 0)
+		bytes_put32(&builder->records, change->origin);
+}
+
+void
+frame_put_change(FrameBuilder *builder, const FrameChange *change)
+{
+	frame_begin_change(builder, change, change->old_row != NULL);
+	if (change->old_row != NULL)
+		bytes_put(&builder->records, change->old_row, row_size(change->old_row));
+	if (change->new_row != NULL)
+		bytes_put(&builder->records, change->new_row, row_size(change->new_row));
 }
 
 /* The frame, and all that is read from it, points into encoded. */
@@ -184,6 +196,7 @@ frame_next_change(const Frame *frame, Bytes *changes, FrameChange *change)
 	change->origin = flags & HAS_ORIGIN ? (int32) bytes_take32(changes) : 0;
 	change->old_row = flags & HAS_OLD_ROW ? row_take(changes) : NULL;
 	change->new_row = NULL;
+	change->is_reload = (flags & IS_RELOAD) != 0;
 	if (change->operation == OPERATION_INSERT || change->operation == OPERATION_UPDATE)
 		change->new_row = row_take(changes);
 	else if (change->operation != (change->old_row ? OPERATION_DELETE : OPERATION_TRUNCATE) &&

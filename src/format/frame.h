@@ -38,7 +38,8 @@ typedef struct FrameChange
 	int shape;	 /* index into the frame's shapes */
 	Row old_row; /* of a delete; of an update, only if the key may have changed */
 	Row new_row;
-	int32 origin; /* the subscription whose subscriber has it already, or zero */
+	int32 origin;	/* the subscription whose subscriber has it already, or zero */
+	bool is_reload; /* an insert that only tells what DDL has made of a row */
 } FrameChange;
 
 typedef struct FrameTransaction
@@ -93,8 +94,8 @@ extern int frame_add_shape(FrameBuilder *builder, Bytes shape);
 extern Bytes frame_head(FrameBuilder *builder);
 extern int frame_begin_transaction(FrameBuilder *builder, const Position *position, bool staged);
 extern void frame_put_manifest(FrameBuilder *builder, const Manifest *manifest);
-extern void frame_begin_change(FrameBuilder *builder, Operation operation, int shape,
-							   bool has_old_row, int32 origin);
+extern void frame_begin_change(FrameBuilder *builder, const FrameChange *change, bool has_old_row);
+extern void frame_put_change(FrameBuilder *builder, const FrameChange *change);
 
 extern void frame_open(Frame *frame, Bytes encoded);
 extern bool frame_next_transaction(Frame *frame, FrameTransaction *transaction);

@@ -12,31 +12,41 @@
 
 #include "format/row.h"
 
+/* The shape may lack some of the table's columns. */
 RowEncoder *
-row_create_encoder(Relation relation, List *publications)
+row_create_encoder(Relation relation, Shape *shape)
 {
 	TupleDesc descriptor = RelationGetDescr(relation);
 	RowEncoder *encoder = palloc0(sizeof(RowEncoder));
 
-	encoder->attnums = palloc(descriptor->natts * sizeof(AttrNumber));
 	encoder->encoders = palloc(descriptor->natts * sizeof(ValueEncoder));
 	encoder->datums = palloc(descriptor->natts * sizeof(Datum));
 	encoder->nulls = palloc(descriptor->natts * sizeof(bool));
-	encoder->shape = shape_of_relation(relation, publications, encoder->attnums);
+	encoder->shape = shape;
 	encoder->logs_whole_row = relation->rd_rel->relreplident == REPLICA_IDENTITY_FULL;
 	for (int i = 0; i < encoder->shape->ncolumns; i++)
 	{
-		Oid type = TupleDescAttr(descriptor, encoder->attnums[i] - 1)->atttypid;
+		Oid type = TupleDescAttr(descriptor, encoder->shape->columns[i].attnum - 1)->atttypid;
 
 		value_init_encoder(&encoder->encoders[i], getBaseType(type));
 	}
 	return encoder;
 }
 
+void
+row_load_slot(RowEncoder *encoder, TupleTableSlot *slot)
+{
+	int natts = slot->tts_tupleDescriptor->natts;
+
+	slot_getallattrs(slot);
+	memcpy(encoder->datums, slot->tts_values, natts * sizeof(Datum));
+	memcpy(encoder->nulls, slot->tts_isnull, natts * sizeof(bool));
+}
+
 static inline void
 encode_column(RowEncoder *encoder, int column, StringInfo out)
 {
-	int attribute = encoder->attnums[column] - 1;
+	int attribute = encoder->shape->columns[column].attnum - 1;
 
 	if (encoder->nulls[attribute])
 		bytes_put32(out, VALUE_NULL);
@@ -76,7 +86,7 @@ row_encode_old(RowEncoder *encoder, TupleDesc descriptor, HeapTuple tuple, Strin
 static inline bool
 is_unchanged(const RowEncoder *encoder, int column)
 {
-	int attribute = encoder->attnums[column] - 1;
+	int attribute = encoder->shape->columns[column].attnum - 1;
 
 	return encoder->encoders[column].width == -1 && !encoder->nulls[attribute] &&
 		   VARATT_IS_EXTERNAL_ONDISK(DatumGetPointer(encoder->datums[attribute]));

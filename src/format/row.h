@@ -7,6 +7,7 @@
 
 #include "access/htup.h"
 #include "access/tupdesc.h"
+#include "executor/tuptable.h"
 
 #include "format/shape.h"
 #include "format/value.h"
@@ -17,7 +18,6 @@ typedef const char *Row;
 typedef struct RowEncoder
 {
 	Shape *shape;
-	AttrNumber *attnums;
 	ValueEncoder *encoders;
 	bool logs_whole_row; /* REPLICA IDENTITY FULL */
 
@@ -26,7 +26,8 @@ typedef struct RowEncoder
 	bool *nulls;
 } RowEncoder;
 
-extern RowEncoder *row_create_encoder(Relation relation, List *publications);
+extern RowEncoder *row_create_encoder(Relation relation, Shape *shape);
+extern void row_load_slot(RowEncoder *encoder, TupleTableSlot *slot);
 extern void row_encode(RowEncoder *encoder, StringInfo out);
 extern void row_encode_old(RowEncoder *encoder, TupleDesc descriptor, HeapTuple tuple,
 						   StringInfo out);
@@ -44,6 +45,18 @@ static inline Row
 row_take(Bytes *source)
 {
 	return bytes_take_sized(source).data - sizeof(uint32);
+}
+
+static inline int
+row_size(Row row)
+{
+	return (int) (sizeof(uint32) + bytes_load32(row));
+}
+
+static inline Row
+row_copy(Row row)
+{
+	return row ? memcpy(palloc(row_size(row)), row, row_size(row)) : NULL;
 }
 
 static inline Bytes

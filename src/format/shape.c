@@ -8,6 +8,7 @@
 
 #include "access/htup_details.h"
 #include "catalog/pg_index.h"
+#include "catalog/pg_type.h"
 #include "utils/builtins.h"
 #include "utils/lsyscache.h"
 #include "utils/rel.h"
@@ -67,9 +68,8 @@ is_stored(Form_pg_attribute attribute)
 		   (!attribute->attgenerated || attribute->attgenerated == ATTRIBUTE_GENERATED_STORED);
 }
 
-/* Describes a table.  attnums, with room for all attributes, receives each column's number. */
 Shape *
-shape_of_relation(Relation relation, List *publications, AttrNumber *attnums)
+shape_of_relation(Relation relation, List *articles)
 {
 	TupleDesc descriptor = RelationGetDescr(relation);
 	Shape *shape = palloc0(sizeof(Shape));
@@ -77,7 +77,7 @@ shape_of_relation(Relation relation, List *publications, AttrNumber *attnums)
 	Bitmapset *key = OidIsValid(key_index) ? identifying_columns(relation, key_index) : NULL;
 
 	shape->relid = RelationGetRelid(relation);
-	shape->publications = publications;
+	shape->articles = articles;
 	shape->name = quote_qualified_identifier(get_namespace_name(RelationGetNamespace(relation)),
 											 RelationGetRelationName(relation));
 	if (key != NULL)
@@ -95,7 +95,8 @@ shape_of_relation(Relation relation, List *publications, AttrNumber *attnums)
 
 		if (!is_stored(attribute))
 			continue;
-		attnums[shape->ncolumns++] = attribute->attnum;
+		shape->ncolumns++;
+		column->attnum = attribute->attnum;
 		column->name = pstrdup(NameStr(attribute->attname));
 		column->declared_type = format_type_with_typemod(attribute->atttypid, attribute->atttypmod);
 		column->typmod = attribute->atttypmod;
@@ -108,6 +109,51 @@ shape_of_relation(Relation relation, List *publications, AttrNumber *attnums)
 	return shape;
 }
 
+/* The one column holds the record. */
+Shape *
+shape_of_record(Oid relid, int32 publication)
+{
+	Shape *shape = palloc(sizeof(Shape));
+	ShapeArticle *article = palloc0(sizeof(ShapeArticle));
+
+	article->publication = publication;
+	*shape = (Shape){
+		relid, list_make1(article),		   relid == DDL_RELID ? "DDL" : "CALL", IDENTITY_NONE,
+		1,	   palloc(sizeof(ShapeColumn))};
+	shape->columns[0] = (ShapeColumn){"record", 1, "text", TEXTOID, -1};
+	return shape;
+}
+
+/* Keeps only some columns.  If the key is not among them, all of them must identify the row. */
+Shape *
+shape_narrow(const Shape *shape, const Bitmapset *attnums)
+{
+	Shape *narrow = memcpy(palloc(sizeof(Shape)), shape, sizeof(Shape));
+
+	narrow->columns = palloc(shape->ncolumns * sizeof(ShapeColumn));
+	narrow->ncolumns = 0;
+	for (int i = 0; i < shape->ncolumns; i++)
+	{
+		if (bms_is_member(shape->columns[i].attnum, attnums))
+			narrow->columns[narrow->ncolumns++] = shape->columns[i];
+		else if (shape->columns[i].is_key && shape->identity == IDENTITY_KEY)
+			narrow->identity = IDENTITY_WHOLE_ROW;
+	}
+	for (int i = 0; i < narrow->ncolumns; i++)
+		narrow->columns[i].is_key |= narrow->identity != IDENTITY_KEY;
+	return narrow;
+}
+
+/* Returns the column's index, or -1. */
+int
+shape_find_column(const Shape *shape, AttrNumber attnum)
+{
+	for (int i = 0; i < shape->ncolumns; i++)
+		if (shape->columns[i].attnum == attnum)
+			return i;
+	return -1;
+}
+
 Bytes
 shape_encode(const Shape *shape)
 {
@@ -116,9 +162,15 @@ shape_encode(const Shape *shape)
 
 	initStringInfo(&out);
 	bytes_put32(&out, shape->relid);
-	bytes_put32(&out, list_length(shape->publications));
-	foreach(cell, shape->publications)
-		bytes_put32(&out, lfirst_int(cell));
+	bytes_put32(&out, list_length(shape->articles));
+	foreach(cell, shape->articles)
+	{
+		const ShapeArticle *article = lfirst(cell);
+
+		bytes_put32(&out, article->publication);
+		bytes_put64(&out, article->id);
+		bytes_put64(&out, article->version);
+	}
 	bytes_put_string(&out, shape->name);
 	bytes_put8(&out, shape->identity);
 	bytes_put32(&out, shape->ncolumns);
@@ -127,6 +179,7 @@ shape_encode(const Shape *shape)
 		const ShapeColumn *column = &shape->columns[i];
 
 		bytes_put_string(&out, column->name);
+		bytes_put32(&out, column->attnum);
 		bytes_put_string(&out, column->declared_type);
 		bytes_put32(&out, column->binary_type);
 		bytes_put32(&out, column->typmod);
@@ -138,13 +191,20 @@ shape_encode(const Shape *shape)
 }
 
 static List *
-take_publications(Bytes *source)
+take_articles(Bytes *source)
 {
-	List *publications = NIL;
+	List *articles = NIL;
 
 	for (int count = bytes_take_count(source); count > 0; count--)
-		publications = lappend_int(publications, (int) bytes_take32(source));
-	return publications;
+	{
+		ShapeArticle *article = palloc(sizeof(ShapeArticle));
+
+		article->publication = (int32) bytes_take32(source);
+		article->id = (int64) bytes_take64(source);
+		article->version = (int64) bytes_take64(source);
+		articles = lappend(articles, article);
+	}
+	return articles;
 }
 
 Shape *
@@ -153,7 +213,7 @@ shape_decode(Bytes encoded)
 	Shape *shape = palloc0(sizeof(Shape));
 
 	shape->relid = bytes_take32(&encoded);
-	shape->publications = take_publications(&encoded);
+	shape->articles = take_articles(&encoded);
 	shape->name = bytes_take_string(&encoded);
 	shape->identity = bytes_take8(&encoded);
 	shape->ncolumns = bytes_take_count(&encoded);
@@ -165,6 +225,7 @@ shape_decode(Bytes encoded)
 		ShapeColumn *column = &shape->columns[i];
 
 		column->name = bytes_take_string(&encoded);
+		column->attnum = (AttrNumber) bytes_take32(&encoded);
 		column->declared_type = bytes_take_string(&encoded);
 		column->binary_type = bytes_take32(&encoded);
 		column->typmod = (int32) bytes_take32(&encoded);
@@ -178,10 +239,22 @@ shape_decode(Bytes encoded)
 }
 
 List *
-shape_decode_publications(Bytes encoded)
+shape_decode_articles(Bytes encoded)
 {
 	bytes_take32(&encoded);
-	return take_publications(&encoded);
+	return take_articles(&encoded);
+}
+
+/* Returns NULL if the publication has none of them. */
+const ShapeArticle *
+shape_find_article(const List *articles, int32 publication)
+{
+	ListCell *cell;
+
+	foreach(cell, articles)
+		if (((ShapeArticle *) lfirst(cell))->publication == publication)
+			return lfirst(cell);
+	return NULL;
 }
 
 /* Can rows of the one be read as rows of the other? */
@@ -192,6 +265,7 @@ shape_has_same_columns(const Shape *a, const Shape *b)
 		return false;
 	for (int i = 0; i < a->ncolumns; i++)
 		if (strcmp(a->columns[i].name, b->columns[i].name) != 0 ||
+			a->columns[i].attnum != b->columns[i].attnum ||
 			a->columns[i].binary_type != b->columns[i].binary_type ||
 			a->columns[i].is_key != b->columns[i].is_key)
 			return false;

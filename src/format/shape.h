@@ -18,9 +18,22 @@ typedef enum RowIdentity
 	IDENTITY_NONE = 'n'		  /* not at all */
 } RowIdentity;
 
+/* Records that are not rows travel as inserts into tables that no database has. */
+#define DDL_RELID ((Oid) 1)
+#define CALL_RELID ((Oid) 2)
+
+/* A publication that held the table at the time, and how. */
+typedef struct ShapeArticle
+{
+	int32 publication;
+	int64 id;
+	int64 version; /* of its options; zero if it has none */
+} ShapeArticle;
+
 typedef struct ShapeColumn
 {
 	char *name;
+	AttrNumber attnum;
 	char *declared_type; /* as in CREATE TABLE */
 	Oid binary_type;	 /* InvalidOid if the values travel as text */
 	int32 typmod;		 /* of the base type */
@@ -32,19 +45,29 @@ typedef struct ShapeColumn
 typedef struct Shape
 {
 	Oid relid;
-	List *publications; /* ids of those that held the table at the time */
-	char *name;			/* qualified and quoted */
+	List *articles; /* of ShapeArticle */
+	char *name;		/* qualified and quoted */
 	RowIdentity identity;
 	int ncolumns;
 	ShapeColumn *columns;
 } Shape;
 
-extern Shape *shape_of_relation(Relation relation, List *publications, AttrNumber *attnums);
+extern Shape *shape_of_relation(Relation relation, List *articles);
+extern Shape *shape_of_record(Oid relid, int32 publication);
+extern Shape *shape_narrow(const Shape *shape, const Bitmapset *attnums);
+extern int shape_find_column(const Shape *shape, AttrNumber attnum);
 extern Oid shape_key_index(Relation relation);
 extern bool shape_has_same_columns(const Shape *a, const Shape *b);
 extern Bytes shape_encode(const Shape *shape);
 extern Shape *shape_decode(Bytes encoded);
-extern List *shape_decode_publications(Bytes encoded);
+extern List *shape_decode_articles(Bytes encoded);
+extern const ShapeArticle *shape_find_article(const List *articles, int32 publication);
+
+static inline bool
+shape_is_record(Oid relid)
+{
+	return relid == DDL_RELID || relid == CALL_RELID;
+}
 
 static inline Oid
 shape_decode_relid(Bytes encoded)

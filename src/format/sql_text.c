@@ -34,12 +34,6 @@ literal(const Shape *shape, int column, Row row)
 	return text ? quote_literal_cstr(text) : "NULL";
 }
 
-static void
-append_item(StringInfo list, const char *separator, const char *item)
-{
-	appendStringInfo(list, "%s%s", list->len > 0 ? separator : "", item);
-}
-
 /* Without a key it finds one of the equal rows, by their text, since some types have no "=". */
 static char *
 where_clause(const Shape *shape, Row row)

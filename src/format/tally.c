@@ -53,8 +53,9 @@ tally_add_frame(List **tally, Frame frame, XLogRecPtr after)
 	ListCell *cell;
 
 	for (int i = 0; i < frame.nshapes; i++)
-		foreach(cell, shape_decode_publications(frame.shapes[i]))
-			entries[i] = lappend(entries[i], tally_entry(tally, lfirst_int(cell)));
+		foreach(cell, shape_decode_articles(frame.shapes[i]))
+			entries[i] = lappend(entries[i],
+								 tally_entry(tally, ((ShapeArticle *) lfirst(cell))->publication));
 
 	while (frame_next_transaction(&frame, &transaction))
 	{

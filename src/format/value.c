@@ -8,6 +8,7 @@
 #include "postgres.h"
 
 #include "catalog/pg_type.h"
+#include "utils/builtins.h"
 #include "utils/json.h"
 #include "utils/lsyscache.h"
 
@@ -195,6 +196,25 @@ value_to_datum(Oid binary_type, Oid type, Bytes value)
 	appendBinaryStringInfo(&buffer, value.data, value.size);
 	getTypeBinaryInputInfo(type, &function, &io_parameter);
 	return OidReceiveFunctionCall(function, &buffer, io_parameter, -1);
+}
+
+/* The same, but without a catalog look-up for the commonest types. */
+Datum
+value_decode(Oid binary_type, Oid type, Bytes value)
+{
+	ValueMethod method = binary_type == type ? method_for(type) : VALUE_BY_OUTPUT;
+
+	if (method == VALUE_BY_CONTENT)
+		return PointerGetDatum(cstring_to_text_with_len(value.data, value.size));
+	if (method != VALUE_BY_WIDTH)
+		return value_to_datum(binary_type, type, value);
+	if (value.size == sizeof(int64))
+		return Int64GetDatum((int64) bytes_take64(&value));
+	if (value.size == sizeof(int32))
+		return Int32GetDatum((int32) bytes_take32(&value));
+	if (value.size == sizeof(int16))
+		return Int16GetDatum((int16) ((uint8) value.data[0] << 8 | (uint8) value.data[1]));
+	return BoolGetDatum(bytes_take8(&value) != 0);
 }
 
 /* Returns the text form, or NULL for a value that is null or absent. */

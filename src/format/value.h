@@ -43,6 +43,7 @@ extern void value_init_encoder(ValueEncoder *encoder, Oid base_type);
 extern void value_encode(ValueEncoder *encoder, Datum datum, StringInfo out);
 extern void value_encode_text(Oid binary_type, const char *text, StringInfo out);
 extern Datum value_to_datum(Oid binary_type, Oid type, Bytes value);
+extern Datum value_decode(Oid binary_type, Oid type, Bytes value);
 extern char *value_to_text(Oid binary_type, Bytes value);
 extern void value_append_json(StringInfo object, const char *name, Oid type, const char *text);
 

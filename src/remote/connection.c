@@ -268,6 +268,13 @@ remote_encoding(const Remote *remote)
 	return PQparameterStatus(remote->connection, "server_encoding");
 }
 
+/* Needs an empty pipeline. */
+bool
+remote_in_transaction(const Remote *remote)
+{
+	return PQtransactionStatus(remote->connection) != PQTRANS_IDLE;
+}
+
 int
 remote_pid(const Remote *remote)
 {
@@ -369,6 +376,8 @@ remote_failure_of(Remote *remote, const PGresult *result)
 
 	failure->sqlerrcode = state ? MAKE_SQLSTATE(state[0], state[1], state[2], state[3], state[4])
 								: ERRCODE_CONNECTION_FAILURE;
+	if (state != NULL && strcmp(state, ROW_COUNT_STATE) == 0)
+		failure->sqlerrcode = 0;
 	failure->message = copy_field(result, PG_DIAG_MESSAGE_PRIMARY);
 	failure->detail = copy_field(result, PG_DIAG_MESSAGE_DETAIL);
 	failure->hint = copy_field(result, PG_DIAG_MESSAGE_HINT);

@@ -10,6 +10,9 @@
 #include "compat.h"
 #include "remote/rows.h"
 
+/* What our own code there raises when a statement touches an unexpected number of rows */
+#define ROW_COUNT_STATE "RP001"
+
 /* What went wrong on the subscriber. */
 typedef struct RemoteFailure
 {
@@ -40,6 +43,7 @@ extern Remote *remote_connect(const char *dsn, bool needs_password);
 extern char *remote_address(const Remote *remote);
 extern char *remote_redact(const char *dsn);
 extern const char *remote_encoding(const Remote *remote);
+extern bool remote_in_transaction(const Remote *remote);
 extern int remote_pid(const Remote *remote);
 extern void remote_watch(Remote *remote, RemoteWatcher watcher, void *argument);
 extern int remote_version(const Remote *remote);

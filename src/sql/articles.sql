@@ -29,35 +29,49 @@ BEGIN
 END
 $$;
 
--- WAL must identify each changed row.  NULL stands for all published tables.
+-- WAL must identify each changed row, and give options what they need.  NULL stands for all tables.
 CREATE FUNCTION replicate.ensure_identity(tables oid[]) RETURNS void
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET plan_cache_mode = force_custom_plan AS $$
 DECLARE
-    keyless regclass[] := ARRAY(
-        SELECT DISTINCT c.oid FROM replicate.publication_tables t JOIN pg_class c ON c.oid = t.relid
-         WHERE (tables IS NULL OR t.relid = ANY (tables)) AND c.relreplident <> 'f'
-           AND NOT EXISTS (
-               SELECT FROM pg_index
-                WHERE indrelid = c.oid AND indisvalid AND indimmediate AND NOT indisexclusion
-                  AND CASE c.relreplident WHEN 'd' THEN indisprimary WHEN 'i' THEN indisreplident END)
-         ORDER BY 1);
-    relid regclass;
+    has_options boolean := EXISTS (SELECT FROM replicate.article_settings);
+    lacking regclass[];
+    reasons text[];
 BEGIN
-    PERFORM replicate.lock_tables(keyless, 'ACCESS EXCLUSIVE');
-    FOREACH relid IN ARRAY keyless LOOP
-        EXECUTE format('ALTER TABLE ONLY %s REPLICA IDENTITY FULL', relid);
-        RAISE NOTICE 'table % has no usable key, so it now has REPLICA IDENTITY FULL', relid;
+    SELECT array_agg(relid), array_agg(reason) INTO lacking, reasons FROM (
+        SELECT DISTINCT ON (c.oid) c.oid::regclass AS relid,
+               CASE WHEN key IS NULL THEN 'has no usable key' ELSE 'has options that need its old rows' END AS reason
+          FROM replicate.publication_tables t JOIN pg_class c ON c.oid = t.relid
+          LEFT JOIN LATERAL (
+              SELECT (indkey::int2[])[:indnkeyatts - 1] FROM pg_index
+               WHERE indrelid = c.oid AND indisvalid AND indimmediate AND NOT indisexclusion
+                 AND CASE c.relreplident WHEN 'd' THEN indisprimary WHEN 'i' THEN indisreplident END) k(key) ON true
+         WHERE (tables IS NULL OR t.relid = ANY (tables)) AND t.is_captured AND c.relreplident <> 'f'
+           AND (key IS NULL OR has_options AND (
+                SELECT replicate.needs_old_rows(p, key) FROM replicate.published p WHERE p.id = t.id))
+         ORDER BY c.oid) l;
+    IF lacking IS NULL THEN
+        RETURN;
+    END IF;
+    PERFORM replicate.lock_tables(lacking, 'ACCESS EXCLUSIVE');
+    FOR i IN 1 .. cardinality(lacking) LOOP
+        EXECUTE format('ALTER TABLE ONLY %s REPLICA IDENTITY FULL', lacking[i]);
+        RAISE NOTICE 'table % %, so it now has REPLICA IDENTITY FULL', lacking[i], reasons[i];
     END LOOP;
 END
 $$;
 
--- Makes articles of those tables that belong in a publication.  NULL stands for all tables.
-CREATE FUNCTION replicate.follow_tables(tables oid[], init text DEFAULT 'snapshot') RETURNS void
+/*
+ * Makes articles of those tables that belong in a publication, and returns them.  NULL stands for all
+ * tables.  streams says that a DDL record is to follow for the publications that take one.
+ */
+CREATE FUNCTION replicate.follow_tables(tables oid[], init text DEFAULT 'snapshot', streams boolean DEFAULT false)
+RETURNS SETOF replicate.publication_tables
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET plan_cache_mode = force_custom_plan
 SET jit = off AS $$
 #variable_conflict use_variable
 BEGIN
-    INSERT INTO replicate.publication_tables (relid, publication_id, init)
+    RETURN QUERY
+    INSERT INTO replicate.publication_tables AS t (relid, publication_id, init, version)
     WITH RECURSIVE lineage(relid, ancestor) AS (
         SELECT oid, oid FROM pg_class
          WHERE relkind = 'r' AND relpersistence = 'p' AND (tables IS NULL OR oid = ANY (tables))
@@ -72,10 +86,14 @@ BEGIN
         EXCEPT
         SELECT relid::oid, publication_id FROM replicate.publication_tables
          WHERE tables IS NULL OR relid = ANY (tables))
-    SELECT c.oid, publication, init
+    SELECT c.oid, p.id, CASE WHEN streams AND p.replicate_ddl THEN 'stream' ELSE init END,
+           CASE WHEN p.id IN (SELECT publication_id FROM replicate.article_settings)
+                THEN replicate.current_version(p.id, c.oid) ELSE 0 END
       FROM belonging JOIN pg_class c ON c.oid = relid JOIN pg_namespace n ON n.oid = c.relnamespace
+      JOIN replicate.publication_settings p ON p.id = publication
      WHERE replicate.is_user_schema(n.nspname) AND NOT replicate.is_extension_member(c.oid)
-     ORDER BY c.oid;
+     ORDER BY c.oid
+    RETURNING t.*;
 END
 $$;
 
@@ -113,93 +131,31 @@ LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
            schemas = ARRAY(SELECT s FROM unnest(schemas) s JOIN pg_namespace n ON n.oid = s)
      WHERE EXISTS (SELECT FROM unnest(tables) t WHERE NOT EXISTS (SELECT FROM pg_class WHERE oid = t))
         OR EXISTS (SELECT FROM unnest(schemas) s WHERE NOT EXISTS (SELECT FROM pg_namespace WHERE oid = s));
-    SELECT replicate.follow_tables(NULL);
+    SELECT replicate.refresh_layouts(publication_id, array_agg(relid::oid))
+      FROM replicate.follow_tables(NULL) GROUP BY publication_id;
     SELECT replicate.ensure_identity(NULL);
 $$;
 
--- DDL is not replicated, so what changes values without changing rows is checked for afterwards.
-CREATE FUNCTION replicate.request_checks(tables oid[]) RETURNS void
-LANGUAGE sql
-BEGIN ATOMIC
-    INSERT INTO replicate.requested_checks (subscription_id, relid, mends)
-    SELECT subscription, relid, false FROM replicate.agent_articles WHERE relid = ANY (tables);
-END;
+CREATE VIEW replicate.agent_articles WITH (security_invoker) AS
+SELECT s.id AS subscription, t.id, t.relid, t.target, hashtextextended(t.target COLLATE "C", t.id) AS name_stamp,
+       CASE WHEN t.id <= s.last_initial_article THEN s.init ELSE t.init END AS init,
+       replicate.has_parameters((t.options).filter) OR t.relid = ANY (f.family) AS has_parameters
+  FROM replicate.subscription_settings s
+  CROSS JOIN LATERAL (SELECT ARRAY(SELECT replicate.join_family(s.publication_id, ARRAY(
+      SELECT relid FROM replicate.article_settings
+       WHERE publication_id = s.publication_id AND replicate.has_parameters((options).filter)))) OFFSET 0) f(family)
+  JOIN replicate.published t USING (publication_id)
+ WHERE t.target IS NOT NULL;
 
-CREATE FUNCTION replicate.follow_rewrite() RETURNS event_trigger
-LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
-BEGIN
-    PERFORM replicate.request_checks(ARRAY[pg_event_trigger_table_rewrite_oid()]);
-END
-$$;
-
-CREATE FUNCTION replicate.follow_ddl() RETURNS event_trigger
-LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
-DECLARE
-    tables oid[];
-    has_changed boolean;
-BEGIN
-    SELECT array_agg(objid) FILTER (WHERE object_type <> 'schema'), count(*) > 0 INTO tables, has_changed
-      FROM pg_event_trigger_ddl_commands()
-     WHERE object_type = 'schema' OR object_type IN ('table', 'table column', 'foreign table')
-           AND NOT in_extension AND replicate.is_user_schema(schema_name::name);
-    IF has_changed THEN
-        PERFORM replicate.announce_ddl();
-    END IF;
-    IF tables IS NULL OR NOT EXISTS (SELECT FROM replicate.publication_settings) THEN
-        RETURN;
-    END IF;
-    tables := ARRAY(SELECT replicate.descendants(tables));
-    PERFORM replicate.fail('object_not_in_prerequisite_state',
-                           format('cannot make published table %s unlogged', t.relid),
-                           'Its changes would not be replicated. Take it out of its publications first.')
-       FROM replicate.publication_tables t JOIN pg_class c ON c.oid = t.relid
-      WHERE t.relid = ANY (tables) AND c.relpersistence <> 'p';
-    PERFORM replicate.request_checks(ARRAY(
-        SELECT attrelid FROM pg_attribute WHERE attrelid = ANY (tables) AND atthasmissing AND age(xmin) <= 0));
-    PERFORM replicate.warn_of_partitions(tables);
-    BEGIN
-        PERFORM replicate.follow_tables(tables);
-    EXCEPTION WHEN unique_violation THEN
-        -- They have joined since this transaction's snapshot.
-    END;
-    PERFORM replicate.ensure_identity(tables);
-END
-$$;
-
-CREATE FUNCTION replicate.follow_drop() RETURNS event_trigger
-LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
-DECLARE
-    tables oid[];
-    may_have_lost_key boolean;
-BEGIN
-    SELECT array_agg(objid) FILTER (WHERE object_type IN ('table', 'schema')),
-           bool_or(object_type = 'index') AND NOT bool_and(object_type = 'table') FILTER (WHERE original)
-      INTO tables, may_have_lost_key
-      FROM pg_event_trigger_dropped_objects() WHERE NOT is_temporary;
-    IF tables IS NOT NULL THEN
-        DELETE FROM replicate.publication_tables WHERE relid = ANY (tables);
-        PERFORM replicate.announce_ddl();
-    END IF;
-    IF may_have_lost_key THEN
-        PERFORM replicate.ensure_identity(NULL);
-    END IF;
-END
-$$;
-
-CREATE EVENT TRIGGER replicate_follow_rewrite ON table_rewrite EXECUTE FUNCTION replicate.follow_rewrite();
-CREATE EVENT TRIGGER replicate_follow_ddl ON ddl_command_end EXECUTE FUNCTION replicate.follow_ddl();
-CREATE EVENT TRIGGER replicate_follow_drop ON sql_drop EXECUTE FUNCTION replicate.follow_drop();
-ALTER EVENT TRIGGER replicate_follow_rewrite ENABLE ALWAYS;
-ALTER EVENT TRIGGER replicate_follow_ddl ENABLE ALWAYS;
-ALTER EVENT TRIGGER replicate_follow_drop ENABLE ALWAYS;
+CREATE FUNCTION replicate.published_schemas(p replicate.publication_settings) RETURNS oid[] LANGUAGE sql STABLE
+    RETURN ARRAY(SELECT oid FROM pg_catalog.pg_namespace
+                  WHERE replicate.is_user_schema(nspname) AND ((p).whole_database OR oid = ANY ((p).schemas)));
 
 CREATE FUNCTION replicate.script_articles(publication int, server_version int)
-RETURNS TABLE (ordinal int, phase text, object text, guard text, statement text)
+RETURNS TABLE (ordinal int, phase text, object text, guard text, statement text, role text, schemas text[])
 LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
     SELECT s.* FROM replicate.publication_settings p, replicate.script_schema(
-        ARRAY(SELECT relid::oid FROM replicate.publication_tables WHERE publication_id = p.id),
-        ARRAY(SELECT oid FROM pg_namespace
-               WHERE replicate.is_user_schema(nspname) AND (p.whole_database OR oid = ANY (p.schemas))),
-        server_version) s
+        ARRAY(SELECT relid FROM replicate.published WHERE publication_id = p.id AND copy_of IS NULL),
+        replicate.published_schemas(p), server_version, p.id) s
      WHERE p.id = publication
 $$;

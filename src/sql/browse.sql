@@ -19,6 +19,10 @@ END;
 COMMENT ON FUNCTION replicate.pending_transactions IS
     'Lists the transactions that a subscriber is still to get, the oldest first.';
 
+-- DDL and calls are listed like tables: see format/shape.h.
+CREATE FUNCTION replicate.record_relid(name text) RETURNS oid LANGUAGE sql IMMUTABLE
+    RETURN CASE name WHEN 'DDL' THEN 1 WHEN 'CALL' THEN 2 END;
+
 -- Those of a transaction's tables that the names stand for; NULL stands for all.
 CREATE FUNCTION replicate.choose_touched(touched oid[], names text[], search_path name[]) RETURNS oid[]
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
@@ -27,7 +31,9 @@ DECLARE
     family oid[];
     chosen oid[] := CASE WHEN names IS NULL THEN touched ELSE '{}' END;
 BEGIN
-    FOR named IN SELECT replicate.find_relation(n, search_path) FROM unnest(names) n LOOP
+    FOR named IN SELECT coalesce(CASE WHEN r = ANY (touched) THEN r END, replicate.find_relation(n, search_path))
+                   FROM unnest(names) n, replicate.record_relid(n) r
+    LOOP
         family := ARRAY(SELECT replicate.descendants(ARRAY[named::oid]) INTERSECT SELECT unnest(touched));
         IF family = '{}' THEN
             PERFORM replicate.fail('undefined_object', format('the transaction does not touch table %s, or that part is skipped', named),

@@ -15,7 +15,7 @@ LANGUAGE c AS 'MODULE_PATHNAME', 'replicate_restart_capture';
 CREATE FUNCTION replicate.restart_agent(subscription int) RETURNS void
 LANGUAGE c STRICT AS 'MODULE_PATHNAME', 'replicate_restart_agent';
 
-CREATE FUNCTION replicate.announce_ddl() RETURNS void
+CREATE FUNCTION replicate.announce_ddl(to_agents boolean) RETURNS void
 LANGUAGE c AS 'MODULE_PATHNAME', 'replicate_announce_ddl';
 
 CREATE FUNCTION replicate.announce_article() RETURNS trigger
@@ -94,19 +94,11 @@ CREATE FUNCTION replicate.caller_is_superuser() RETURNS boolean
 LANGUAGE sql STABLE
 RETURN (SELECT rolsuper FROM pg_catalog.pg_roles WHERE oid = replicate.caller());
 
--- Differs whenever the set of articles does.
+-- Grows with each article that has to be loaded.
 CREATE FUNCTION replicate.articles_stamp(publication int) RETURNS bigint
 LANGUAGE sql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp
-RETURN (SELECT coalesce(bit_xor(hashint4extended(0, id)), 0) FROM replicate.publication_tables
-         WHERE publication_id = publication);
-
-CREATE VIEW replicate.agent_articles WITH (security_invoker) AS
-SELECT s.id AS subscription, t.id, t.relid::oid, target, hashint4extended(0, t.id) AS stamp,
-       hashtextextended(target COLLATE "C", t.id) AS name_stamp,
-       CASE WHEN t.id <= s.last_initial_article THEN s.init ELSE t.init END AS init
-  FROM replicate.subscription_settings s JOIN replicate.publication_tables t USING (publication_id)
-  LEFT JOIN pg_catalog.pg_class c ON c.oid = t.relid,
-       concat(c.relnamespace::regnamespace, '.', quote_ident(c.relname)) target;
+    RETURN (SELECT coalesce(max(id), 0) FROM replicate.publication_tables
+             WHERE publication_id = publication AND init <> 'stream');
 
 CREATE VIEW replicate.due_checks WITH (security_invoker) AS
 SELECT id AS subscription, validated_at + validate_every AS due_at
@@ -131,6 +123,9 @@ SELECT w.* FROM replicate.capture_settings,
 CREATE VIEW replicate.agent_settings WITH (security_invoker) AS
 SELECT id, name, token, publication_id, dsn, needs_password, epoch, loader_token,
        trusted_head, trusted_lsn, trusted_snapshot,
+       parameters, (SELECT replicate_ddl FROM replicate.publication_settings p WHERE p.id = publication_id),
+       publication_id IN (SELECT a.publication_id FROM replicate.article_settings a
+                           WHERE (options).join_parent IS NOT NULL) AS has_joins,
        (extract(epoch FROM apply_delay) * 1000000)::bigint AS apply_delay,
        on_conflict = 'repair' AS repairs_conflicts,
        id IN (SELECT subscription FROM replicate.wanted_workers) AS is_runnable,
@@ -170,6 +165,16 @@ BEGIN ATOMIC
      WHERE applied_at < now() - current_setting('replicate.conflict_retention')::interval;
     DELETE FROM replicate.validation_log
      WHERE at < now() - current_setting('replicate.conflict_retention')::interval;
+END;
+
+-- Calls come in numbers, and one comparison covers all that are made before it.
+CREATE FUNCTION replicate.request_later_check(subscription int, table_id oid) RETURNS void LANGUAGE sql
+BEGIN ATOMIC
+    INSERT INTO replicate.requested_checks (subscription_id, relid, mends, not_before)
+    SELECT subscription, table_id, true, now() + interval '1 min'
+     WHERE NOT EXISTS (SELECT FROM replicate.requested_checks
+                        WHERE (subscription_id, relid) = (subscription, table_id) AND mends
+                          AND not_before > now() + interval '10 s');
 END;
 
 CREATE FUNCTION replicate.forget_findings(subscription int) RETURNS void

@@ -47,7 +47,7 @@ BEGIN
     PERFORM replicate.fail('wrong_object_type', format('cannot publish %s', relid), hint)
        FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace,
             LATERAL (SELECT CASE
-                WHEN relkind NOT IN ('r', 'p') THEN 'Only tables can be listed.'
+                WHEN relkind NOT IN ('r', 'p') THEN 'Only tables can be listed; replicate.add_article() takes other objects.'
                 WHEN relpersistence <> 'p' THEN 'Changes of temporary and unlogged tables are not in WAL.'
                 WHEN NOT replicate.is_user_schema(nspname) THEN 'System tables cannot be published.'
                 WHEN replicate.is_extension_member(c.oid) THEN 'The table belongs to an extension.'
@@ -89,4 +89,60 @@ LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
         UNION
         SELECT inhrelid FROM tree JOIN pg_inherits ON inhparent = relid)
     SELECT relid FROM tree
+$$;
+
+-- A routine with or without its arguments' types.  Returns NULL if there is none.
+CREATE FUNCTION replicate.find_routine(name text, search_path name[]) RETURNS oid
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    PERFORM set_config('search_path', replicate.path_text(search_path), true);
+    RETURN CASE WHEN pg_catalog.right(name, 1) OPERATOR(pg_catalog.=) ')' THEN name::pg_catalog.regprocedure::pg_catalog.oid
+                ELSE name::pg_catalog.regproc::pg_catalog.oid END;
+EXCEPTION
+    WHEN ambiguous_function THEN
+        RAISE ambiguous_function USING MESSAGE = SQLERRM, HINT = 'Give the types of its arguments too.';
+    WHEN syntax_error_or_access_rule_violation OR data_exception OR invalid_schema_name OR feature_not_supported THEN
+        RETURN NULL;
+END
+$$;
+
+-- A relation or, failing that, a routine, as a script_key().
+CREATE FUNCTION replicate.find_object(name text, search_path name[]) RETURNS bigint
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    routine oid;
+BEGIN
+    RETURN replicate.script_key('pg_class', replicate.find_relation(name, search_path));
+EXCEPTION WHEN undefined_table THEN
+    routine := replicate.find_routine(name, search_path);
+    IF routine IS NULL THEN
+        RAISE;
+    END IF;
+    RETURN replicate.script_key('pg_proc', routine);
+END
+$$;
+
+-- The parts of a name as SQL would take it or, failing that, as it is spelled.
+CREATE FUNCTION replicate.name_parts(name text) RETURNS name[] LANGUAGE plpgsql IMMUTABLE
+SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    RETURN parse_ident(name);
+EXCEPTION WHEN invalid_parameter_value THEN
+    RETURN ARRAY[name];
+END
+$$;
+
+CREATE FUNCTION replicate.find_column(relid regclass, name text) RETURNS int2
+LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    number int2 := (SELECT attnum FROM pg_attribute
+                     WHERE attrelid = relid AND attnum > 0 AND NOT attisdropped
+                       AND (attname = name OR ARRAY[attname] = replicate.name_parts(name))
+                     ORDER BY attname = name DESC LIMIT 1);
+BEGIN
+    IF number IS NULL THEN
+        PERFORM replicate.fail('undefined_column', format('table %s has no column "%s"', relid, name), 'Check its spelling.');
+    END IF;
+    RETURN number;
+END
 $$;

@@ -25,7 +25,7 @@ BEGIN
     FOR relid IN
         SELECT oid FROM pg_catalog.pg_class
          WHERE relnamespace = 'replicate'::regnamespace AND relkind = 'r'
-           AND relname ~ '^(queue_\d|subscription_settings|dropped_subscriptions|conflict_log)$'
+           AND relname ~ '^(queue_\d|subscription_settings|dropped_subscriptions|conflict_log|marks)$'
     LOOP
         EXECUTE pg_catalog.format('ALTER TABLE %s ENABLE ROW LEVEL SECURITY', relid);
     END LOOP;
@@ -40,5 +40,5 @@ GRANT SELECT ON replicate.status, replicate.capture_status, replicate.progress, 
     TO pg_monitor;
 GRANT EXECUTE ON FUNCTION replicate.is_preloaded, replicate.server_identity, replicate.worker_report,
     replicate.progress_report, replicate.backlog_report, replicate.articles_stamp, replicate.segment_size,
-    replicate.slot_name, replicate.redact, replicate.may_see_error, replicate.visible_error, replicate.join_hint
+    replicate.slot_name, replicate.redact, replicate.may_see_error, replicate.visible_error, replicate.join_hint, replicate.describe_articles
     TO pg_monitor;

@@ -38,6 +38,28 @@ BEGIN
 END
 $$;
 
+-- Notes what the first copy creates for the sake of the listed tables and the schemas.
+CREATE FUNCTION replicate.record_needs(p replicate.publication_settings, listed oid[]) RETURNS void
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET enable_seqscan = off SET jit = off
+SET plan_cache_mode = force_generic_plan AS $$
+DECLARE
+    roots bigint[];
+BEGIN
+    IF p.whole_database THEN
+        RETURN;
+    END IF;
+    roots := replicate.script_schema_contents(p.schemas) || ARRAY(
+        SELECT replicate.script_key('pg_class', relid) FROM replicate.published
+         WHERE publication_id = p.id AND copy_of IS NULL
+           AND (p.schemas <> '{}' OR relid = ANY (ARRAY(SELECT replicate.descendants(listed)))));
+    PERFORM replicate.record_objects(p.id, ARRAY(
+        SELECT key FROM unnest(replicate.script_explore(roots, current_setting('server_version_num')::int, p.id))
+         WHERE parent IS NULL AND refusal IS NULL AND (kind <> 'table' OR EXISTS (
+             SELECT FROM replicate.descendants(ARRAY[id]) leaf
+               JOIN replicate.publication_tables ON relid = leaf::regclass AND publication_id = p.id))));
+END
+$$;
+
 -- Makes articles of what a publication's lists have gained, of which listed was named just now.
 CREATE FUNCTION replicate.admit_tables(publication replicate.publication_settings, listed regclass[], init text)
 RETURNS void
@@ -45,15 +67,17 @@ LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
     SELECT replicate.fail('wrong_object_type', format('cannot publish partition %s', relid),
                           'Changes of unlogged and foreign tables are not in WAL. List the other partitions.')
       FROM replicate.unpublishable_partitions(ARRAY(SELECT replicate.descendants(listed::oid[]))) relid;
-    SELECT replicate.follow_tables(NULL, init);
+    SELECT count(*) FROM replicate.follow_tables(NULL, init);
     SELECT replicate.require_readable(publication);
+    SELECT replicate.record_needs(publication, listed::oid[]);
     SELECT replicate.ensure_identity(NULL);
 $$;
 
 -- The default of search_path is evaluated where the function is called.
 CREATE FUNCTION replicate.create_publication(
     name text, tables text[] DEFAULT NULL, schemas text[] DEFAULT NULL,
-    kind text DEFAULT 'transactional', search_path name[] DEFAULT current_schemas(true))
+    kind text DEFAULT 'transactional',
+    replicate_ddl boolean DEFAULT NULL, search_path name[] DEFAULT current_schemas(true))
 RETURNS void
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 #variable_conflict use_variable
@@ -77,6 +101,7 @@ BEGIN
             ARRAY(SELECT DISTINCT replicate.find_schema(s) FROM unnest(schemas) s),
             ARRAY(SELECT DISTINCT replicate.find_table(t, search_path) FROM unnest(tables) t))
     RETURNING * INTO publication;
+    PERFORM replicate.alter_publication(name, replicate_ddl);
     PERFORM replicate.admit_tables(publication, publication.tables, 'snapshot');
     PERFORM replicate.warn_of_partitions(NULL);
 END
@@ -103,70 +128,17 @@ $$;
 COMMENT ON FUNCTION replicate.drop_publication IS
     'Drops a publication that has no subscriptions. The slot and the queue go with the last one.';
 
-CREATE FUNCTION replicate.add_article(
-    publication text, object text, init text DEFAULT 'snapshot', search_path name[] DEFAULT current_schemas(true))
-RETURNS void
+CREATE FUNCTION replicate.alter_publication(name text, replicate_ddl boolean DEFAULT NULL) RETURNS void
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+#variable_conflict use_variable
 DECLARE
-    listed regclass := replicate.find_table(object, search_path);
-    p replicate.publication_settings;
-    last_article bigint;
-BEGIN
-    PERFORM replicate.require_choice('init', init, 'snapshot', 'nosync');
-    PERFORM replicate.begin_administration();
-    p := replicate.find_publication(publication);
-    IF listed = ANY (p.tables)
-       OR EXISTS (SELECT FROM replicate.publication_tables WHERE relid = listed AND publication_id = p.id) THEN
-        PERFORM replicate.fail('duplicate_object', format('table %s is already in publication "%s"', listed, p.name),
-                               'The published tables are listed in replicate.articles.');
-    END IF;
-    last_article := (SELECT coalesce(max(id), 0) FROM replicate.publication_tables);
-    UPDATE replicate.publication_settings SET tables = tables || listed WHERE id = p.id RETURNING * INTO p;
-    PERFORM replicate.admit_tables(p, ARRAY[listed], init);
-    PERFORM replicate.check_new_articles(id, last_article)
-       FROM replicate.subscription_settings WHERE publication_id = p.id;
-END
-$$;
-COMMENT ON FUNCTION replicate.add_article IS
-    'Adds a table to a publication. Subscribers load it while their other tables keep flowing.';
-
--- A subscriber that cannot be asked now says what is wrong in its status later.
-CREATE FUNCTION replicate.check_new_articles(subscription int, after_article bigint) RETURNS void
-LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
-BEGIN
-    PERFORM replicate.require_publisher(more => 1);
-    PERFORM replicate.require_distinct_targets(subscription);
-    PERFORM replicate.check_subscription(subscription, after_article)
-      WHERE NOT EXISTS (SELECT FROM replicate.server_fault);
-EXCEPTION WHEN connection_exception THEN
-    RAISE NOTICE USING MESSAGE = SQLERRM;
-END
-$$;
-
-CREATE FUNCTION replicate.drop_article(
-    publication text, object text, search_path name[] DEFAULT current_schemas(true))
-RETURNS void
-LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
-DECLARE
-    listed regclass := replicate.find_relation(object, search_path);
-    p replicate.publication_settings;
+    publication int;
 BEGIN
     PERFORM replicate.begin_administration();
-    p := replicate.find_publication(publication);
-    IF listed <> ALL (p.tables)
-       OR (SELECT p.whole_database OR relnamespace = ANY (p.schemas) FROM pg_class WHERE oid = listed) THEN
-        PERFORM replicate.fail('undefined_object',
-            format('table %s is not in publication "%s" by name alone', listed, p.name),
-            'Only a listed table can be dropped, not one that comes with its schema or parent.');
-    END IF;
-    UPDATE replicate.publication_settings SET tables = array_remove(tables, listed) WHERE id = p.id
-    RETURNING * INTO p;
-    DELETE FROM replicate.publication_tables
-     WHERE publication_id = p.id
-       AND relid::oid IN (SELECT replicate.descendants(ARRAY[listed::oid])
-                          EXCEPT SELECT replicate.descendants(p.tables::oid[])
-                          EXCEPT SELECT oid FROM pg_class WHERE relnamespace = ANY (p.schemas));
+    publication := (replicate.find_publication(name)).id;
+    UPDATE replicate.publication_settings p SET replicate_ddl = coalesce(replicate_ddl, p.replicate_ddl)
+     WHERE p.id = publication;
+    PERFORM replicate.restart_agent(s.id) FROM replicate.subscription_settings s WHERE s.publication_id = publication;
 END
 $$;
-COMMENT ON FUNCTION replicate.drop_article IS
-    'Takes a listed table out of a publication. Subscribers keep their copy as it is.';
+COMMENT ON FUNCTION replicate.alter_publication IS 'Changes the options that are given.';

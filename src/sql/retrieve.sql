@@ -5,14 +5,6 @@ CREATE FUNCTION replicate.retrieve_tables(
 RETURNS SETOF replicate.table_counts
 LANGUAGE c AS 'MODULE_PATHNAME', 'replicate_retrieve_tables';
 
--- Only the insert matters, and only to the output plugin.
-CREATE FUNCTION replicate.mark_origin(subscription int) RETURNS void
-LANGUAGE sql
-BEGIN ATOMIC
-    INSERT INTO replicate.origin_marks VALUES (subscription);
-    DELETE FROM replicate.origin_marks;
-END;
-
 -- A row that is on its way back must not be removed from the subscriber as extra meanwhile.
 CREATE FUNCTION replicate.lock_direction(subscription int, backwards boolean) RETURNS void
 LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$

@@ -15,6 +15,36 @@ CREATE FUNCTION replicate.mend_skipped(
 RETURNS SETOF replicate.table_counts
 LANGUAGE c AS 'MODULE_PATHNAME', 'replicate_mend_skipped';
 
+CREATE FUNCTION replicate.read_ddl(publication int, lsn pg_lsn) RETURNS SETOF text
+    LANGUAGE c STRICT AS 'MODULE_PATHNAME', 'replicate_read_ddl';
+
+-- DDL can be left out if the subscriber has its effect anyway, or no pending row relies on that.
+CREATE FUNCTION replicate.require_needless_ddl(subscription int, lsn pg_lsn, skipped text[]) RETURNS void
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+#variable_conflict use_variable
+DECLARE
+    s replicate.subscription_settings := (SELECT s FROM replicate.subscription_settings s WHERE s.id = subscription);
+    r record;
+BEGIN
+    FOR r IN
+        WITH later AS MATERIALIZED (
+            SELECT name, min(t.lsn) AS first_lsn FROM replicate.pending_transactions(s.name) t, jsonb_object_keys(t.tables) name
+             WHERE t.lsn > lsn OR t.lsn = lsn AND name <> ALL (skipped) GROUP BY name)
+        SELECT DISTINCT q.what, q.lacks, later.*
+          FROM replicate.read_ddl(s.publication_id, lsn) record,
+               jsonb_populate_recordset(NULL::replicate.ddl_requirement, record::jsonb -> 'requirements') q
+          JOIN later ON later.name = ANY (q.names)
+    LOOP
+        IF replicate.ask_subscriber(s.dsn, s.needs_password, format('SELECT %s AS lacks', r.lacks))::jsonb -> 'lacks' THEN
+            PERFORM replicate.fail('dependent_objects_still_exist',
+                format('cannot skip the DDL of transaction %s, which later rows need', lsn),
+                'Make that change on the subscriber by hand first, or skip only some tables'' rows.',
+                format('Transaction %s has rows of table %s, and the subscriber lacks %s.', r.first_lsn, r.name, r.what));
+        END IF;
+    END LOOP;
+END
+$$;
+
 CREATE FUNCTION replicate.require_undelivered(lsn pg_lsn, applied_lsn pg_lsn) RETURNS void
 LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
     SELECT replicate.fail('object_not_in_prerequisite_state',
@@ -61,6 +91,10 @@ BEGIN
     chosen := replicate.choose_touched(touched, tables, search_path);
     IF chosen = '{}' THEN
         PERFORM replicate.fail('invalid_parameter_value', 'no table is named', 'Leave tables out to skip them all.');
+    END IF;
+    IF replicate.record_relid('DDL') = ANY (chosen) THEN
+        PERFORM replicate.require_needless_ddl(target, lsn, ARRAY(
+            SELECT name FROM replicate.describe_transaction(target, lsn) WHERE relid = ANY (chosen)));
     END IF;
     PERFORM replicate.stop_before(target, lsn);
 
@@ -113,6 +147,11 @@ BEGIN
     FOREACH skip IN ARRAY skips LOOP
         tables := replicate.choose_tables(s.publication_id, skip.relids, '{}');
         results := results || ARRAY(SELECT r FROM replicate.mend_skipped(s.id, tables, NULL, NULL, batch_size, skip.lsn) r);
+
+        -- Children may have come or gone with the skipped rows.
+        tables := replicate.choose_tables(s.publication_id, ARRAY(SELECT replicate.join_family(s.publication_id, tables)), '{}');
+        results := results || ARRAY(SELECT r FROM replicate.mend_tables(s.id, tables, NULL, NULL, batch_size, false) r
+                                     WHERE tables <> '{}');
     END LOOP;
     PERFORM replicate.close_skips(s.id, ARRAY(SELECT id FROM unnest(skips)), ARRAY(SELECT relid FROM unnest(results)));
     PERFORM replicate.reduce_drift(s.id, results, false);

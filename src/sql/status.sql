@@ -68,7 +68,7 @@ SELECT id, s.name, s.publication_id, s.apply_delay, r.is_ready,
   FROM replicate.subscription_settings s JOIN replicate.subscription_state st USING (id)
  CROSS JOIN replicate.capture_health c
  CROSS JOIN LATERAL replicate.worker_report(id) w
- CROSS JOIN LATERAL (SELECT st.ready_stamp IS NOT DISTINCT FROM replicate.articles_stamp(s.publication_id)
+ CROSS JOIN LATERAL (SELECT (st.ready_stamp >= replicate.articles_stamp(s.publication_id)) IS TRUE
                      OFFSET 0) r(is_ready)
   LEFT JOIN LATERAL (
        SELECT 1, 'stopped', problem, advice, command FROM replicate.server_fault

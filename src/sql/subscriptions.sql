@@ -33,24 +33,36 @@ LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
       FROM replicate.server_fault
 $$;
 
--- Both would deliver every row.
+-- Both would deliver to one table.
 CREATE FUNCTION replicate.require_distinct_targets(subscription int) RETURNS void
 LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
     SELECT replicate.fail('duplicate_object',
-               format('subscription "%s" already sends table %s to that subscriber', other.name, mine.relid),
-               'Publish each table only once to one database.')
+               format('subscription "%s" already sends table %s to that subscriber', other.name, mine.target),
+               'Publish each table only once to one database, or give it another target.')
       FROM replicate.subscription_settings s
       JOIN replicate.subscription_settings other ON other.address = s.address AND other.id <> s.id
-      JOIN replicate.publication_tables mine ON mine.publication_id = s.publication_id
-      JOIN replicate.publication_tables theirs ON theirs.publication_id = other.publication_id
-                                              AND theirs.relid = mine.relid
+      JOIN replicate.published mine ON mine.publication_id = s.publication_id
+      JOIN replicate.published theirs ON theirs.publication_id = other.publication_id AND theirs.target = mine.target
      WHERE s.id = subscription
+$$;
+
+-- Raises an error unless the subscription's options fit its publication's filters.
+CREATE FUNCTION replicate.require_suitable(subscription int) RETURNS void
+LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
+    SELECT replicate.fail('feature_not_supported',
+               format('subscription "%s" cannot have both an apply_delay and a join filter', name),
+               'Set apply_delay to 0, or filter the child tables by their own columns.')
+      FROM replicate.subscription_settings
+     WHERE id = subscription AND apply_delay IS NOT NULL
+       AND publication_id IN (SELECT publication_id FROM replicate.join_links);
+    SELECT replicate.require_parameters(subscription);
 $$;
 
 -- NULL leaves an option as it is.
 CREATE FUNCTION replicate.set_options(
     subscription int, on_conflict text, validate_every interval, auto_resync boolean,
-    apply_delay interval)
+    apply_delay interval,
+    parameters jsonb)
 RETURNS void
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 #variable_conflict use_variable
@@ -60,13 +72,21 @@ BEGIN
                            'Pass an interval such as ''1 hour'', or ''0'' to turn it off.')
        FROM (VALUES ('validate_every', validate_every), ('apply_delay', apply_delay)) v(option, value)
       WHERE value NOT BETWEEN interval '0' AND interval '100 years';
+    PERFORM replicate.fail('invalid_parameter_value', 'parameters must be a JSON object',
+                           'Write them as in ''{"region": "north"}''.')
+      WHERE jsonb_typeof(parameters) <> 'object';
     PERFORM replicate.require_publisher(more => 1) WHERE validate_every > interval '0';
     UPDATE replicate.subscription_settings s
        SET on_conflict = coalesce(on_conflict, s.on_conflict),
            validate_every = nullif(coalesce(validate_every, s.validate_every), interval '0'),
            apply_delay = nullif(coalesce(apply_delay, s.apply_delay), interval '0'),
-           auto_resync = coalesce(auto_resync, s.auto_resync)
+           auto_resync = coalesce(auto_resync, s.auto_resync),
+           parameters = coalesce(parameters, s.parameters)
      WHERE s.id = subscription;
+    PERFORM replicate.require_suitable(subscription);
+
+    -- Until the tables that they filter have been mended
+    UPDATE replicate.subscription_state SET ready_stamp = NULL WHERE id = subscription AND parameters IS NOT NULL;
 END
 $$;
 
@@ -92,7 +112,7 @@ $$;
 CREATE FUNCTION replicate.create_subscription(
     name text, publication text, dsn text, init text DEFAULT 'snapshot', verify boolean DEFAULT true,
     on_conflict text DEFAULT NULL, validate_every interval DEFAULT NULL, auto_resync boolean DEFAULT NULL,
-    apply_delay interval DEFAULT NULL)
+    apply_delay interval DEFAULT NULL, parameters jsonb DEFAULT NULL)
 RETURNS void
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 #variable_conflict use_variable
@@ -129,7 +149,7 @@ BEGIN
             (SELECT coalesce(max(id), 0) FROM replicate.publication_tables), head, lsn, snapshot)
     RETURNING id INTO subscription;
     INSERT INTO replicate.subscription_state (id) VALUES (subscription);
-    PERFORM replicate.set_options(subscription, on_conflict, validate_every, auto_resync, apply_delay);
+    PERFORM replicate.set_options(subscription, on_conflict, validate_every, auto_resync, apply_delay, parameters);
     PERFORM replicate.require_subscriber(dsn);
     reached := replicate.check_subscription(subscription, 0);
     UPDATE replicate.subscription_settings SET address = reached WHERE id = subscription;
@@ -143,14 +163,14 @@ COMMENT ON FUNCTION replicate.create_subscription IS
 CREATE FUNCTION replicate.alter_subscription(
     name text, on_conflict text DEFAULT NULL, dsn text DEFAULT NULL, validate_every interval DEFAULT NULL,
     auto_resync boolean DEFAULT NULL,
-    apply_delay interval DEFAULT NULL)
+    apply_delay interval DEFAULT NULL, parameters jsonb DEFAULT NULL)
 RETURNS void
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 #variable_conflict use_variable
 DECLARE
     subscription int := replicate.claim_subscription(name);
 BEGIN
-    PERFORM replicate.set_options(subscription, on_conflict, validate_every, auto_resync, apply_delay);
+    PERFORM replicate.set_options(subscription, on_conflict, validate_every, auto_resync, apply_delay, parameters);
     IF dsn IS NOT NULL THEN
         PERFORM replicate.require_readable(p)
            FROM replicate.publication_settings p JOIN replicate.subscription_settings s ON s.publication_id = p.id

@@ -44,7 +44,8 @@ CREATE TABLE replicate.publication_settings (
     whole_database boolean NOT NULL,
     schemas        oid[] NOT NULL,
     -- As they were listed; partitions and children follow their parents.
-    tables         regclass[] NOT NULL
+    tables regclass[] NOT NULL,
+    replicate_ddl boolean NOT NULL DEFAULT true
 );
 
 -- One row for each table that holds published rows.  The output plugin reads this as of each change.
@@ -52,10 +53,53 @@ CREATE TABLE replicate.publication_tables (
     relid          regclass,
     publication_id int,
     id             bigint GENERATED ALWAYS AS IDENTITY UNIQUE,
-    -- For the subscriptions that were there when the table joined
-    init           text NOT NULL,
+    -- For the subscriptions that were there when the table joined; 'stream' if DDL creates it there
+    init text NOT NULL,
+    version bigint NOT NULL DEFAULT 0,
+    is_captured boolean NOT NULL DEFAULT true,
     PRIMARY KEY (relid, publication_id)
 ) WITH (user_catalog_table = true);
+
+-- Columns are attribute numbers, which renames leave alone.  See catalog/article.h.
+CREATE TYPE replicate.article_options AS (
+    target text, scope text, columns int2[], filter text, owner oid,
+    join_parent oid, join_columns int2[], parent_columns int2[], on_insert text, on_update text, on_delete text);
+
+-- The options as they were given, for a table and all that descends from it.
+CREATE TABLE replicate.article_settings (
+    publication_id int REFERENCES replicate.publication_settings ON DELETE CASCADE,
+    relid oid,
+    options replicate.article_options NOT NULL,
+    PRIMARY KEY (publication_id, relid)
+);
+
+-- The options of one table at some time, which queued changes refer to.
+CREATE TABLE replicate.article_versions (
+    id bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
+    publication_id int NOT NULL REFERENCES replicate.publication_settings ON DELETE CASCADE,
+    origin oid NOT NULL,
+    -- The table of which subscribers have a plain copy with these rows, if they are reshaped
+    copy_of oid,
+    options replicate.article_options NOT NULL
+);
+
+-- What subscribers' copies look like after all DDL so far.
+CREATE TABLE replicate.article_layouts (
+    publication_id int REFERENCES replicate.publication_settings ON DELETE CASCADE,
+    relid oid,
+    layout jsonb NOT NULL,
+    PRIMARY KEY (publication_id, relid)
+);
+
+-- Articles without rows, and what subscribers have because an article needs it.
+CREATE TABLE replicate.publication_objects (
+    objid oid,
+    classid oid,
+    publication_id int REFERENCES replicate.publication_settings ON DELETE CASCADE,
+    is_listed boolean NOT NULL DEFAULT false,
+    replicates_execution boolean NOT NULL DEFAULT false,
+    PRIMARY KEY (objid, classid, publication_id)
+);
 
 CREATE TABLE replicate.subscription_settings (
     id             int GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
@@ -75,7 +119,8 @@ CREATE TABLE replicate.subscription_settings (
     trusted_snapshot pg_snapshot,
     on_conflict    text NOT NULL DEFAULT 'repair',
     validate_every interval,
-    apply_delay    interval,
+    apply_delay interval,
+    parameters jsonb NOT NULL DEFAULT '{}',
     auto_resync    boolean NOT NULL DEFAULT false,
     paused         boolean NOT NULL DEFAULT false
 );
@@ -88,8 +133,10 @@ CREATE TABLE replicate.subscription_state (
     applied_lsn pg_lsn,
     -- While tables are being added: from where the loader needs the queue
     loader_lsn  pg_lsn,
+    -- The subscriber's major version when it was last reached, as in 150000
+    server_version int,
     validated_at timestamptz NOT NULL DEFAULT now(),
-    -- The articles_stamp() for which it is initialized.
+    -- The articles_stamp() up to which it is initialized
     ready_stamp bigint,
     stopped     boolean NOT NULL DEFAULT false,
     last_error  text,
@@ -165,9 +212,9 @@ CREATE TABLE replicate.requested_checks (
 );
 CREATE INDEX ON replicate.requested_checks (subscription_id, relid);
 
--- Always empty: see capture/change.c.
-CREATE TABLE replicate.origin_marks (subscription int NOT NULL);
-ALTER TABLE replicate.origin_marks REPLICA IDENTITY FULL;
+-- Always empty: see capture/marks.c.
+CREATE TABLE replicate.marks (kind "char" NOT NULL, value bigint NOT NULL);
+ALTER TABLE replicate.marks REPLICA IDENTITY FULL;
 
 CREATE TABLE replicate.skip_log (
     id              bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
@@ -186,4 +233,5 @@ CREATE INDEX ON replicate.skip_log (subscription_id, lsn);
 -- These stay too small for autovacuum to look at, and the planner would take them for ten pages each.
 ANALYZE replicate.capture_state, replicate.capture_settings, replicate.publication_settings,
     replicate.publication_tables, replicate.subscription_settings, replicate.subscription_state,
-    replicate.dropped_subscriptions, replicate.table_drift, replicate.requested_checks, replicate.skip_log;
+    replicate.dropped_subscriptions, replicate.table_drift, replicate.requested_checks, replicate.skip_log,
+        replicate.article_settings, replicate.article_versions, replicate.article_layouts;

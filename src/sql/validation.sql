@@ -112,7 +112,10 @@ BEGIN
         VALUES (subscription, table_name, method, condition, publisher_rows, subscriber_rows, missing, extra,
                 different);
         PERFORM replicate.note_drift(s.id, counts.relid,
-                                     coalesce(missing + extra + different, abs(publisher_rows - subscriber_rows)),
+                                     coalesce(missing + extra + different, (
+                SELECT abs(publisher_rows - subscriber_rows)
+                       * (('ignore' IN ((options).on_insert, (options).on_delete)) IS NOT TRUE)::int
+                  FROM replicate.published p WHERE (p.publication_id, p.relid) = (s.publication_id, counts.relid))),
                                      condition IS NULL AND method = 'checksum');
     END LOOP;
 END

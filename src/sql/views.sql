@@ -3,19 +3,36 @@
 CREATE VIEW replicate.publications AS
 SELECT name AS publication, 'transactional' AS kind, whole_database,
        ARRAY(SELECT nspname::text FROM pg_catalog.pg_namespace WHERE oid = ANY (schemas) ORDER BY 1) AS schemas,
-       tables
+       tables, replicate_ddl
   FROM replicate.publication_settings;
 COMMENT ON VIEW replicate.publications IS 'The publications, as they were defined.';
 
-CREATE VIEW replicate.articles AS
-SELECT p.name AS publication, format('%I.%I', n.nspname, c.relname) AS table_name
-  FROM replicate.publication_tables t JOIN replicate.publication_settings p ON p.id = t.publication_id
-  JOIN pg_catalog.pg_class c ON c.oid = t.relid JOIN pg_catalog.pg_namespace n ON n.oid = c.relnamespace;
-COMMENT ON VIEW replicate.articles IS 'The tables whose rows each publication carries.';
+CREATE FUNCTION replicate.describe_articles()
+RETURNS TABLE (publication text, table_name text, kind text, target text, columns name[], row_filter text,
+               join_filter text, on_insert text, on_update text, on_delete text, replicate_execution boolean)
+LANGUAGE sql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+    SELECT p.name, replicate.qualified_name(t.relid), 'table', t.target,
+           replicate.column_names(t.relid, (options).columns),
+           CASE WHEN (options).filter IS NOT NULL THEN replicate.filter_to_sql((options).filter, t.relid, NULL, NULL) END,
+           (SELECT replicate.join_clause(l, child::regclass::text, parent::regclass::text) FROM replicate.join_links l
+             WHERE (l.publication_id, child) = (p.id, t.origin)),
+           (options).on_insert, (options).on_update, (options).on_delete, false
+      FROM replicate.published t JOIN replicate.publication_settings p ON p.id = t.publication_id
+     WHERE replicate.qualified_name(t.relid) IS NOT NULL
+    UNION ALL
+    SELECT p.name, identity, type, identity, NULL, NULL, NULL, NULL, NULL, NULL, replicates_execution
+      FROM replicate.publication_objects o JOIN replicate.publication_settings p ON p.id = o.publication_id,
+           pg_identify_object(classid, objid, 0)
+     WHERE is_listed
+$$;
+
+CREATE VIEW replicate.articles AS SELECT * FROM replicate.describe_articles();
+COMMENT ON VIEW replicate.articles IS
+    'The tables whose rows each publication carries, with their options, and its other listed objects.';
 
 CREATE VIEW replicate.subscriptions AS
 SELECT s.name AS subscription, p.name AS publication, replicate.redact(s.dsn) AS dsn, s.on_conflict, s.paused,
-       s.validate_every, s.auto_resync, s.apply_delay
+       s.validate_every, s.auto_resync, s.apply_delay, s.parameters
   FROM replicate.subscription_settings s JOIN replicate.publication_settings p ON p.id = s.publication_id;
 COMMENT ON VIEW replicate.subscriptions IS 'The subscriptions and their options, without passwords.';
 

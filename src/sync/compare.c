@@ -14,7 +14,7 @@
 #include "utils/memutils.h"
 #include "utils/rel.h"
 
-#include "catalog/capture.h"
+#include "apply/owner.h"
 #include "catalog/role.h"
 #include "sync/compare.h"
 #include "sync/progress.h"
@@ -58,19 +58,21 @@ struct Listing
 	Cursor cursors[2]; /* by Side */
 };
 
-/* Begins the transaction for a comparison.  The lock must come before the snapshot. */
+/*
+ * Begins the transaction for a comparison.  The lock must come before the snapshot.  Running a
+ * query as the table's owner takes writing, but that role can do no harm.
+ */
 void
-compare_begin_reading(Destination *destination, Oid relid)
+compare_begin_reading(Destination *destination, const Target *target)
 {
 	destination->is_reading = true;
 	destination_use_planner(destination, PLANNER_ORDINARY);
 	destination_finish_or_raise(destination);
-	remote_run(
-		destination->remote,
-		psprintf("BEGIN ISOLATION LEVEL REPEATABLE READ, READ ONLY; SET LOCAL work_mem = '32MB';"
-				 " SET LOCAL enable_sort = off; SET LOCAL cursor_tuple_fraction = 1;"
-				 " LOCK TABLE %s IN ACCESS SHARE MODE",
-				 destination_route(destination, relid)->target->relation));
+	remote_run(destination->remote,
+			   psprintf("BEGIN ISOLATION LEVEL REPEATABLE READ%s; SET LOCAL work_mem = '32MB';"
+						" SET LOCAL enable_sort = off; SET LOCAL cursor_tuple_fraction = 1;"
+						" LOCK TABLE %s IN ACCESS SHARE MODE",
+						target->owner != NULL ? "" : ", READ ONLY", target->relation));
 }
 
 /* May be called again.  A listing that is open stays so. */
@@ -90,13 +92,12 @@ compare_begin(Relation relation, Views views, const char *condition)
 	Comparison *comparison = palloc0(sizeof(Comparison));
 	Digest *digest = &comparison->digest;
 
-	comparison->relation = relation;
-	comparison->encoder =
-		row_create_encoder(relation, capture_publications_of(RelationGetRelid(relation)));
-	comparison->shape = shape_encode(comparison->encoder->shape);
+	comparison->shape = source_shape(relation);
 	comparison->views = views;
 	comparison->lists_keys = true;
 	digest->target = destination_target(views.destination, comparison->shape);
+	comparison->source = source_open(views.destination->subscription, digest->target, relation);
+	digest->published = source_condition(views.destination->subscription, digest->target, false);
 	digest->condition = condition;
 	digest->converts_text =
 		strcmp(remote_encoding(views.destination->remote), GetDatabaseEncodingName()) != 0;
@@ -136,11 +137,13 @@ query_here(const Comparison *comparison, const char *sql)
 static void
 query_both(const Comparison *comparison, char *(*build)(const Digest *, Side), const Rows **results)
 {
-	Remote *remote = comparison->views.destination->remote;
+	Destination *destination = comparison->views.destination;
 
-	remote_send(remote, build(&comparison->digest, SIDE_SUBSCRIBER));
+	owner_start_query(destination, comparison->digest.target,
+					  build(&comparison->digest, SIDE_SUBSCRIBER));
 	results[SIDE_PUBLISHER] = query_here(comparison, build(&comparison->digest, SIDE_PUBLISHER));
-	results[SIDE_SUBSCRIBER] = remote_as_rows(remote_receive_rows(remote));
+	results[SIDE_SUBSCRIBER] =
+		remote_as_rows(owner_end_query(destination, comparison->digest.target));
 }
 
 void
@@ -148,7 +151,7 @@ compare_counts(Comparison *comparison)
 {
 	const Rows *results[2];
 
-	progress_set_phase("counting rows", comparison->encoder->shape->name);
+	progress_set_phase("counting rows", comparison->source.target->shape->name);
 	query_both(comparison, digest_count_query, results);
 	for (Side side = SIDE_PUBLISHER; side <= SIDE_SUBSCRIBER; side++)
 		comparison->rows[side] = rows_integer(results[side], 0, "count");
@@ -163,7 +166,7 @@ choose_buckets(Comparison *comparison)
 	double rows;
 	double all_visible;
 
-	estimate_rel_size(comparison->relation, NULL, &pages, &rows, &all_visible);
+	estimate_rel_size(comparison->source.relation, NULL, &pages, &rows, &all_visible);
 	digest_choose_buckets(&comparison->digest, Max(rows, (double) pages),
 						  bounds_query ? query_here(comparison, bounds_query) : NULL);
 }
@@ -178,7 +181,7 @@ compare_digests(Comparison *comparison)
 	const Rows *results[2];
 	const char **digests[2];
 
-	progress_set_phase("comparing checksums", comparison->encoder->shape->name);
+	progress_set_phase("comparing checksums", comparison->source.target->shape->name);
 	choose_buckets(comparison);
 	query_both(comparison, digest_sums_query, results);
 	for (Side side = SIDE_PUBLISHER; side <= SIDE_SUBSCRIBER; side++)
@@ -228,7 +231,7 @@ advance(const Listing *listing, Cursor *cursor)
 	cursor->row++;
 	if (is_exhausted(cursor) && !cursor->is_last_fetch)
 	{
-		bool has_key = listing->comparison->encoder->shape->identity == IDENTITY_KEY;
+		bool has_key = listing->comparison->source.target->shape->identity == IDENTITY_KEY;
 		int count = has_key ? KEYS_PER_FETCH : ROWS_PER_FETCH;
 		MemoryContext caller = MemoryContextSwitchTo(cursor->context);
 
@@ -259,6 +262,8 @@ open_listing(const Comparison *comparison, Views views, const char *name, const 
 	listing->remote = views.destination->remote;
 	listing->name = pstrdup(name);
 	destination_use_planner(views.destination, PLANNER_ORDINARY);
+	there = owner_materialize(views.destination, comparison->digest.target, there,
+							  digest_listed_types(&comparison->digest));
 	pipeline_run(listing->remote,
 				 psprintf("DECLARE %s NO SCROLL CURSOR WITH HOLD FOR %s", name, there),
 				 NO_PARAMETERS, NULL);
@@ -347,7 +352,7 @@ note_unmatched(Suspect *suspect, const Listing *listing, Side side)
 
 	if (suspect->key_row == NULL)
 		suspect->key_row =
-			comparison->lists_keys ? listed_key(comparison->encoder->shape, cursor) : "";
+			comparison->lists_keys ? listed_key(comparison->source.target->shape, cursor) : "";
 	if (side == SIDE_PUBLISHER && comparison->lists_surplus)
 		suspect->surplus = lappend(suspect->surplus,
 								   DatumGetPointer(DirectFunctionCall1(

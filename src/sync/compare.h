@@ -9,6 +9,7 @@
 #include "utils/portal.h"
 
 #include "apply/destination.h"
+#include "apply/source.h"
 #include "sync/digest.h"
 
 /* One view of each side. */
@@ -20,8 +21,7 @@ typedef struct Views
 
 typedef struct Comparison
 {
-	Relation relation;
-	RowEncoder *encoder;
+	Source source;
 	Bytes shape;
 	Views views; /* the subscriber's is a repeatable read */
 	Digest digest;
@@ -50,7 +50,7 @@ extern Listing *compare_list(const Comparison *comparison);
 extern List *compare_list_again(const Comparison *comparison, Views views, const List *suspects);
 extern List *compare_next_suspects(Listing *listing, int limit);
 extern void compare_end_listing(Listing *listing);
-extern void compare_begin_reading(Destination *destination, Oid relid);
+extern void compare_begin_reading(Destination *destination, const Target *target);
 extern void compare_end_reading(Destination *destination);
 
 #endif

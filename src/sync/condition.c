@@ -22,11 +22,14 @@
 #include "parser/parse_collate.h"
 #include "parser/parse_relation.h"
 #include "parser/parser.h"
+#include "utils/acl.h"
 #include "utils/guc.h"
 #include "utils/lsyscache.h"
+#include "utils/rel.h"
 #include "utils/ruleutils.h"
 #include "utils/syscache.h"
 
+#include "apply/filter.h"
 #include "catalog/role.h"
 #include "sync/condition.h"
 
@@ -121,7 +124,6 @@ static Node *
 analyze(const char *condition, Relation relation)
 {
 	ParseState *state = make_parsestate(NULL);
-	PlannerInfo planner = {.type = T_PlannerInfo, .glob = makeNode(PlannerGlobal)};
 	Node *expression;
 
 	addNSItemToQuery(
@@ -133,29 +135,63 @@ analyze(const char *condition, Relation relation)
 	check_node(expression, NULL);
 	if (contain_volatile_functions(expression))
 		refuse("it calls a volatile function, which may have side effects");
-	return estimate_expression_value(&planner, expression);
+	return expression;
+}
+
+/* A filter must give the same answer whenever, and under whichever settings, it is asked. */
+static Node *
+check_filter(Node *filter, Relation relation)
+{
+	Node *blanked = filter_without_parameters(filter);
+	ListCell *cell;
+
+	if (contain_mutable_functions((Node *) expression_planner((Expr *) blanked)))
+		refuse("a row filter must be immutable, but it depends on the time or on settings");
+	foreach(cell, pull_var_clause(filter, 0))
+		if (shape_find_column(shape_of_relation(relation, NIL), lfirst_node(Var, cell)->varattno) <
+			0)
+			refuse("it uses a virtual column");
+	return blanked;
+}
+
+/* Filters are kept as they are written; of other conditions, what is constant is evaluated. */
+static Node *
+parse(const char *condition, Oid relid, const char *search_path, Oid role, bool is_filter)
+{
+	Relation relation = table_open(relid, AccessShareLock);
+	ErrorContextCallback place = {error_context_stack, describe_place, get_rel_name(relid)};
+	SavedRole saved = role_assume_reader(role, (Setting[]){{"search_path", search_path}, {NULL}});
+	PlannerInfo planner = {.type = T_PlannerInfo, .glob = makeNode(PlannerGlobal)};
+	Node *expression;
+	Node *runnable;
+
+	error_context_stack = &place;
+	expression = analyze(condition, relation);
+	runnable = is_filter ? check_filter(expression, relation)
+						 : estimate_expression_value(&planner, expression);
+	error_context_stack = place.previous;
+	if (!superuser() && (!is_filter || !has_privs_of_role(role, relation->rd_rel->relowner)) &&
+		has_untrusted_code(runnable, NULL))
+		ereport(ERROR, errcode(ERRCODE_INSUFFICIENT_PRIVILEGE),
+				errmsg("permission denied for a function or cast in the condition"),
+				errhint("Use built-in operators and immutable functions, or ask a superuser."));
+	role_restore(saved);
+	table_close(relation, AccessShareLock);
+	return is_filter ? expression : runnable;
 }
 
 /* search_path is the caller's, in the form of the setting. */
 Node *
 condition_parse(const char *condition, Oid relid, const char *search_path)
 {
-	Relation relation = table_open(relid, AccessShareLock);
-	ErrorContextCallback place = {error_context_stack, describe_place, get_rel_name(relid)};
-	SavedRole saved =
-		role_assume_reader(GetOuterUserId(), (Setting[]){{"search_path", search_path}, {NULL}});
-	Node *expression;
+	return parse(condition, relid, search_path, GetOuterUserId(), false);
+}
 
-	error_context_stack = &place;
-	expression = analyze(condition, relation);
-	error_context_stack = place.previous;
-	if (!superuser() && has_untrusted_code(expression, NULL))
-		ereport(ERROR, errcode(ERRCODE_INSUFFICIENT_PRIVILEGE),
-				errmsg("permission denied for a function or cast in the condition"),
-				errhint("Use built-in operators and immutable functions, or ask a superuser."));
-	role_restore(saved);
-	table_close(relation, AccessShareLock);
-	return expression;
+/* The result runs as the table's owner, so role may bring only code that it could run as that. */
+Node *
+condition_parse_filter(const char *filter, Oid relid, const char *search_path, Oid role)
+{
+	return parse(filter, relid, search_path, role, true);
 }
 
 /* Call this under the pinned settings.  The table is "t". */

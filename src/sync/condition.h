@@ -8,6 +8,8 @@
 #include "nodes/nodes.h"
 
 extern Node *condition_parse(const char *condition, Oid relid, const char *search_path);
+extern Node *condition_parse_filter(const char *filter, Oid relid, const char *search_path,
+									Oid role);
 extern char *condition_to_sql(Node *condition, Oid relid);
 
 #endif

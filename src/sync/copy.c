@@ -1,129 +1,259 @@
 /*
  * copy.c
- *	  Copies one table's rows into an empty table on the subscriber.
+ *	  Copies one table's rows to the subscriber.
  */
 #include "postgres.h"
 
 #include "access/tableam.h"
+#include "catalog/namespace.h"
+#include "mb/pg_wchar.h"
 #include "miscadmin.h"
+#include "utils/builtins.h"
 #include "utils/memutils.h"
 
-#include "apply/command.h"
+#include "apply/admit.h"
+#include "apply/owner.h"
+#include "apply/repair.h"
+#include "catalog/role.h"
 #include "sync/copy.h"
 #include "sync/progress.h"
 
 #define COPY_SLICE_SIZE (256 * 1024)
 #define INSERT_SLICE_SIZE (2 * 1024 * 1024)
+#define TIDS_PER_FETCH 1000
 
-bool
-copy_is_empty(Remote *remote, const Target *target)
+/* The published rows of a table: all that pass its filter, or those of them that a query finds. */
+typedef struct RowScan
 {
-	char *sql = psprintf("SELECT FROM %s LIMIT 1", target->relation);
-
-	return remote_count(pipeline_query(remote, sql, (Arguments){0})) == 0;
-}
+	const Target *target;
+	Relation relation;
+	Snapshot snapshot;
+	RowEncoder *encoder;
+	TupleTableSlot *slot;
+	TableScanDesc scan;
+	Portal portal;
+	ItemPointerData tids[TIDS_PER_FETCH];
+	int ntids;
+	int next_tid;
+} RowScan;
 
 void
-copy_require_empty(Remote *remote, const Target *target)
+copy_require_empty(Destination *destination, const Target *target)
 {
-	if (!copy_is_empty(remote, target))
+	if (!owner_finds_empty(destination, target))
 		ereport(ERROR, errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
-				errmsg("table %s already has rows on the subscriber", target->article->target),
+				errmsg("table %s already has rows on the subscriber", target->name),
 				errhint("Empty or drop the table there, or keep its rows with init => 'nosync'."));
 }
 
-/* Encodes rows until they fill a slice, and returns their number. */
-static int
-read_slice(TableScanDesc scan, TupleTableSlot *slot, RowEncoder *encoder, int size, StringInfo rows)
+static RowScan *
+begin_scan(const Target *target, Relation relation, Snapshot snapshot, const char *condition)
 {
-	int natts = slot->tts_tupleDescriptor->natts;
-	int count = 0;
+	RowScan *rows = palloc(sizeof(RowScan));
 
-	while (rows->len < size && table_scan_getnextslot(scan, ForwardScanDirection, slot))
+	*rows = (RowScan){target, relation, snapshot, row_create_encoder(relation, target->shape),
+					  table_slot_create(relation, NULL)};
+	if (condition == NULL)
+		rows->scan = table_beginscan_strat(relation, snapshot, 0, NULL, true, false);
+	else
 	{
-		slot_getallattrs(slot);
-		memcpy(encoder->datums, slot->tts_values, natts * sizeof(Datum));
-		memcpy(encoder->nulls, slot->tts_isnull, natts * sizeof(bool));
-		row_encode(encoder, rows);
-		count++;
+		SavedRole saved = role_assume(relation->rd_rel->relowner);
+
+		rows->portal = catalog_open_cursor(
+			psprintf("SELECT t.ctid FROM ONLY %s t WHERE %s", target->shape->name, condition),
+			snapshot);
+		role_restore(saved);
 	}
-	return count;
+	return rows;
 }
 
 static void
-send_slice(Destination *destination, Statement *statement, Bytes rows, const char *doing)
+end_scan(RowScan *rows)
+{
+	ExecDropSingleTupleTableSlot(rows->slot);
+	if (rows->scan != NULL)
+		table_endscan(rows->scan);
+	else
+		PortalDrop(rows->portal, false);
+}
+
+static bool
+fetch_found_row(RowScan *rows)
+{
+	if (rows->next_tid == rows->ntids)
+	{
+		SavedRole saved = role_assume(rows->relation->rd_rel->relowner);
+		Rows *found = catalog_fetch(rows->portal, TIDS_PER_FETCH);
+
+		role_restore(saved);
+		for (int i = 0; i < found->count; i++)
+			rows->tids[i] = *(ItemPointer) DatumGetPointer(
+				DirectFunctionCall1(tidin, CStringGetDatum(found->values[i])));
+		rows->ntids = found->count;
+		rows->next_tid = 0;
+	}
+	return rows->ntids > 0 &&
+		   table_tuple_fetch_row_version(rows->relation, &rows->tids[rows->next_tid++],
+										 rows->snapshot, rows->slot);
+}
+
+/* Appends the next row, or returns false. */
+static inline bool
+read_row(RowScan *rows, StringInfo out)
+{
+	do
+	{
+		CHECK_FOR_INTERRUPTS();
+		if (rows->scan ? !table_scan_getnextslot(rows->scan, ForwardScanDirection, rows->slot)
+					   : !fetch_found_row(rows))
+			return false;
+	} while (rows->target->filter != NULL && !admit_slot(rows->target, rows->encoder, rows->slot));
+	row_load_slot(rows->encoder, rows->slot);
+	row_encode(rows->encoder, out);
+	return true;
+}
+
+static void
+send_slice(Destination *destination, Statement *statement, Bytes rows)
 {
 	Command *command = command_create(statement);
 
 	while (rows.size > 0)
 		command_add_row(command, (NetRow){.latest = row_take(&rows)});
+	progress_advance(0, command_count(command));
 	command_encode(command);
 	if (statement->form.kind == STATEMENT_COPY)
 		pipeline_put_copy(destination->remote, command->copy_data);
 	else
 	{
-		pipeline_finish_or_raise(destination->remote, doing);
 		command_send(destination, command);
 		pipeline_dispatch(destination->remote);
 	}
 }
 
-static void
-send_rows(Destination *destination, Statement *statement, Relation relation, RowEncoder *encoder,
-		  Snapshot snapshot, const char *doing)
+/* Each slice is read while the subscriber works on the one before. */
+static RemoteFailure *
+send_rows(Destination *destination, Statement *statement, RowScan *scan)
 {
-	int slice_size = statement->form.kind == STATEMENT_COPY ? COPY_SLICE_SIZE : INSERT_SLICE_SIZE;
-	TableScanDesc scan = table_beginscan_strat(relation, snapshot, 0, NULL, true, false);
-	TupleTableSlot *slot = table_slot_create(relation, NULL);
+	bool is_copy = statement->form.kind == STATEMENT_COPY;
+	int slice_size = is_copy ? COPY_SLICE_SIZE : INSERT_SLICE_SIZE;
 	MemoryContext context =
 		AllocSetContextCreate(CurrentMemoryContext, "slice", ALLOCSET_DEFAULT_SIZES);
-	MemoryContext caller = MemoryContextSwitchTo(context);
-	int size;
+	MemoryContext caller = CurrentMemoryContext;
+	RemoteFailure *failure = NULL;
 
-	do
+	for (bool has_more = true; has_more && failure == NULL;)
 	{
-		StringInfo rows = makeStringInfo();
-		int count = read_slice(scan, slot, encoder, slice_size, rows);
+		StringInfo rows;
 
-		CHECK_FOR_INTERRUPTS();
-		send_slice(destination, statement, bytes_of(rows), doing);
-		progress_advance(0, count);
-		size = rows->len;
+		MemoryContextSwitchTo(context);
+		rows = makeStringInfo();
+		while (has_more && rows->len < slice_size)
+			has_more = read_row(scan, rows);
+		MemoryContextSwitchTo(caller);
+		failure = is_copy ? NULL : pipeline_finish(destination->remote);
+		MemoryContextSwitchTo(context);
+		if (failure == NULL)
+			send_slice(destination, statement, bytes_of(rows));
 		MemoryContextReset(context);
-	} while (size >= slice_size);
+	}
 	MemoryContextSwitchTo(caller);
 	MemoryContextDelete(context);
-	ExecDropSingleTupleTableSlot(slot);
-	table_endscan(scan);
+	if (is_copy)
+		pipeline_end_copy(destination->remote);
+	return failure ? failure : pipeline_finish(destination->remote);
 }
 
-/* Part of the subscriber's open transaction. */
-void
-copy_table(Destination *destination, Target *target, Relation relation, RowEncoder *encoder,
-		   Snapshot snapshot)
+static bool
+is_convertible(Oid conversion, int encoding, const char *text)
 {
-	Remote *remote = destination->remote;
-	char *doing = psprintf("fill table %s", target->article->target);
-	bool freezes = target->can_copy && target->can_freeze;
+	int size = (int) strlen(text);
+	int room = size * MAX_CONVERSION_GROWTH + 1;
+
+	return pg_do_encoding_conversion_buf(conversion, GetDatabaseEncoding(), encoding,
+										 (unsigned char *) text, size, palloc(room), room,
+										 true) == size;
+}
+
+/* Returns the key of the first row with a character that the subscriber's encoding lacks, or NULL.
+ */
+static const char *
+find_untranslatable_row(const Destination *destination, RowScan *scan)
+{
+	int encoding = pg_char_to_encoding(remote_encoding(destination->remote));
+	Oid conversion = FindDefaultConversionProc(GetDatabaseEncoding(), encoding);
+	MemoryContext context =
+		AllocSetContextCreate(CurrentMemoryContext, "row", ALLOCSET_DEFAULT_SIZES);
+	StringInfo row = makeStringInfo();
+	MemoryContext caller = MemoryContextSwitchTo(context);
+
+	while (OidIsValid(conversion) && read_row(scan, row))
+	{
+		if (!is_convertible(conversion, encoding,
+							row_as_json(scan->target->shape, row->data, false)))
+		{
+			repair_note_place(InvalidXLogRecPtr,
+							  &(Change){unconstify(Target *, scan->target), .new_row = row->data});
+			break;
+		}
+		resetStringInfo(row);
+		MemoryContextReset(context);
+	}
+	MemoryContextSwitchTo(caller);
+	return repair_fault_place.key;
+}
+
+static void
+copy(Destination *destination, Target *target, Relation relation, Snapshot snapshot,
+	 const char *condition, bool freezes)
+{
 	Statement *statement = statement_for(
 		target, (StatementForm){target->can_copy ? STATEMENT_COPY : STATEMENT_INSERT});
+	RowScan *scan = begin_scan(target, relation, snapshot, condition);
+	const char *key = NULL;
 	RemoteFailure *failure;
+
+	if (!target->can_copy || command_begin_copy(destination, statement, freezes, NULL))
+		failure = send_rows(destination, statement, scan);
+	else
+		failure = pipeline_finish(destination->remote);
+	end_scan(scan);
+	if (failure == NULL)
+		return;
+	if (failure->sqlerrcode == ERRCODE_UNTRANSLATABLE_CHARACTER)
+		key =
+			find_untranslatable_row(destination, begin_scan(target, relation, snapshot, condition));
+	target_raise(target, failure,
+				 key ? psprintf("insert row %s of table %s", key, target->name)
+					 : psprintf("fill table %s", target->name));
+}
+
+/* Copies those that meet a condition on "t", in the subscriber's open transaction. */
+void
+copy_rows(Destination *destination, Target *target, Relation relation, Snapshot snapshot,
+		  const char *condition)
+{
+	destination_check_targets(destination, list_make1(target));
+	destination_finish_or_raise(destination);
+	copy(destination, target, relation, snapshot, condition, false);
+}
+
+/* Fills an empty table, in the subscriber's open transaction. */
+void
+copy_table(Destination *destination, Target *target, Relation relation, Snapshot snapshot)
+{
+	Remote *remote = destination->remote;
+	bool freezes = target->can_copy && target->can_freeze;
 
 	pipeline_run(remote, psprintf("LOCK TABLE %s IN EXCLUSIVE MODE", target->relation),
 				 NO_PARAMETERS, NULL);
-	copy_require_empty(remote, target);
+	destination_check_targets(destination, list_make1(target));
+	destination_finish_or_raise(destination);
+	copy_require_empty(destination, target);
 
 	/* The table is empty; this is only what FREEZE asks for, which spares a later rewrite. */
 	if (freezes)
 		pipeline_run(remote, psprintf("TRUNCATE %s", target->relation), NO_PARAMETERS, NULL);
-	if (!target->can_copy || command_begin_copy(destination, statement, freezes, NULL))
-	{
-		send_rows(destination, statement, relation, encoder, snapshot, doing);
-		if (target->can_copy)
-			pipeline_end_copy(remote);
-	}
-	failure = pipeline_finish(remote);
-	if (failure != NULL)
-		target_raise(target, failure, doing);
-	destination_check_targets(destination, list_make1(target));
+	copy(destination, target, relation, snapshot,
+		 source_condition(destination->subscription, target, true), freezes);
 }

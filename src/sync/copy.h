@@ -1,15 +1,16 @@
 /*
  * copy.h
- *	  Copies one table's rows into an empty table on the subscriber.
+ *	  Copies one table's rows to the subscriber.
  */
 #ifndef REPLICATE_COPY_H
 #define REPLICATE_COPY_H
 
-#include "apply/destination.h"
+#include "apply/source.h"
 
-extern bool copy_is_empty(Remote *remote, const Target *target);
-extern void copy_require_empty(Remote *remote, const Target *target);
+extern void copy_require_empty(Destination *destination, const Target *target);
+extern void copy_rows(Destination *destination, Target *target, Relation relation,
+					  Snapshot snapshot, const char *condition);
 extern void copy_table(Destination *destination, Target *target, Relation relation,
-					   RowEncoder *encoder, Snapshot snapshot);
+					   Snapshot snapshot);
 
 #endif

@@ -13,8 +13,10 @@
 #include "access/xlog.h"
 #include "miscadmin.h"
 #include "storage/lmgr.h"
+#include "utils/inval.h"
 #include "utils/snapmgr.h"
 
+#include "capture/ddl.h"
 #include "queue/reader.h"
 #include "queue/scan.h"
 #include "sync/cut.h"
@@ -53,24 +55,85 @@ cut_has_writers(const List *relids)
 	return writers > 0;
 }
 
-/* Never waits while it holds one of the locks, or a user's statement could die in a deadlock. */
-void
-cut_lock_tables(const List *relids)
+/* Takes all the locks and returns InvalidOid, or takes none and returns a table that is busy. */
+Oid
+cut_try_locking(const List *relids)
 {
-	for (int locked = 0; locked < list_length(relids);)
+	for (int locked = 0; locked < list_length(relids); locked++)
 	{
 		Oid relid = list_nth_oid(relids, locked);
 
 		if (ConditionalLockRelationOid(relid, AccessShareLock))
-		{
-			locked++;
 			continue;
-		}
 		while (locked > 0)
 			UnlockRelationOid(list_nth_oid(relids, --locked), AccessShareLock);
-		LockRelationOid(relid, AccessShareLock);
-		UnlockRelationOid(relid, AccessShareLock);
+		return relid;
 	}
+	return InvalidOid;
+}
+
+void
+cut_await_table(Oid relid)
+{
+	LockRelationOid(relid, AccessShareLock);
+	UnlockRelationOid(relid, AccessShareLock);
+}
+
+/* Never waits while it holds one of the locks, or a user's statement could die in a deadlock. */
+void
+cut_lock_tables(const List *relids)
+{
+	Oid busy;
+
+	while (OidIsValid(busy = cut_try_locking(relids)))
+		cut_await_table(busy);
+}
+
+/*
+ * Waits until no transaction has DDL to commit, and keeps it so until cut_allow_ddl().  It does not
+ * queue up, since new DDL would then wait for the old.
+ */
+void
+cut_hold_off_ddl(void)
+{
+	LOCKTAG gate = ddl_gate();
+
+	while (LockAcquire(&gate, ShareLock, false, true) == LOCKACQUIRE_NOT_AVAIL)
+		WaitForLockers(gate, ShareLock, false);
+	AcceptInvalidationMessages();
+}
+
+void
+cut_allow_ddl(void)
+{
+	LOCKTAG gate = ddl_gate();
+
+	LockRelease(&gate, ShareLock, false);
+}
+
+/* Has the queue DDL for the publication in (after, end], or a gap?  It must reach to the end. */
+bool
+cut_has_ddl(int32 publication, XLogRecPtr after, XLogRecPtr end)
+{
+	bool has_ddl = false;
+	QueueScan scan;
+	QueueRow head;
+
+	if (!queue_read_head(&head))
+		bytes_report_damage();
+	scan_begin(&scan, after, Min(end, head.last.lsn));
+	while (!has_ddl && scan_next(&scan) && scan.lsn <= end)
+	{
+		uint64 bytes;
+		uint64 *commands = scan_count_commands(&scan, &bytes);
+
+		for (int i = 0; i < scan.frame.nshapes; i++)
+			has_ddl |= commands[i] > 0 && shape_decode_relid(scan.frame.shapes[i]) == DDL_RELID &&
+					   shape_find_article(shape_decode_articles(scan.frame.shapes[i]),
+										  publication) != NULL;
+		pfree(commands);
+	}
+	return !scan_end(&scan) || has_ddl;
 }
 
 /* The caller unregisters the snapshot. */

@@ -13,7 +13,12 @@
 /* These need a transaction. */
 extern void cut_await_writers(const List *relids);
 extern bool cut_has_writers(const List *relids);
+extern Oid cut_try_locking(const List *relids);
+extern void cut_await_table(Oid relid);
 extern void cut_lock_tables(const List *relids);
+extern void cut_hold_off_ddl(void);
+extern void cut_allow_ddl(void);
+extern bool cut_has_ddl(int32 publication, XLogRecPtr after, XLogRecPtr end);
 extern Snapshot cut_take(Cut *cut);
 extern Snapshot cut_extend(Snapshot snapshot, const Cut *cut, XLogRecPtr head, XLogRecPtr position);
 extern bool cut_is_ahead(const Cut *cut, const Subscription *subscription, Oid relid,

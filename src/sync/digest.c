@@ -148,10 +148,11 @@ rows_of(const Digest *digest, Side side)
 {
 	const Target *target = digest->target;
 
-	return psprintf("%s t WHERE (%s)",
-					side == SIDE_PUBLISHER ? psprintf("ONLY %s", target->shape->name)
-										   : target->relation,
-					digest->condition);
+	if (side == SIDE_SUBSCRIBER)
+		return psprintf("%s t WHERE (%s) AND (%s)", target->relation, target_scope(target),
+						digest->condition);
+	return psprintf("ONLY %s t WHERE (%s) AND (%s)", target->shape->name,
+					digest->published ? digest->published : "true", digest->condition);
 }
 
 /* Returns the publisher's query for the ends of an integer key, or NULL if there is none. */
@@ -237,14 +238,29 @@ listed_columns(const Digest *digest, Side side)
 	const Target *target = digest->target;
 	StringInfo columns = makeStringInfo();
 
-	appendStringInfo(
-		columns, "%s, %s, %s",
-		digest->by_range ? psprintf("t.%s", range_key(digest)) : hash_columns(digest, side, true),
-		hash_columns(digest, side, false), side == SIDE_PUBLISHER ? "t.ctid" : "NULL::tid");
+	appendStringInfo(columns, "%s, %s, %s",
+					 digest->by_range ? psprintf("t.%s::bigint", range_key(digest))
+									  : hash_columns(digest, side, true),
+					 hash_columns(digest, side, false),
+					 side == SIDE_PUBLISHER ? "t.ctid" : "NULL::tid");
 	for (int i = 0; i < target->shape->ncolumns; i++)
 		if (target->shape->columns[i].is_key)
 			appendStringInfo(columns, ", t.%s", target->columns[i].name);
 	return columns->data;
+}
+
+/* Those of the subscriber's listings, as a column definition list. */
+char *
+digest_listed_types(const Digest *digest)
+{
+	const Target *target = digest->target;
+	StringInfo types = makeStringInfo();
+
+	appendStringInfoString(types, "identity bigint, hash bigint, tid tid");
+	for (int i = 0; i < target->shape->ncolumns; i++)
+		if (target->shape->columns[i].is_key)
+			appendStringInfo(types, ", k%d %s", i, target->columns[i].declared_type);
+	return types->data;
 }
 
 /* Lists the rows with the given identities, whatever the condition says. */

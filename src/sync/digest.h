@@ -18,7 +18,8 @@ typedef struct Digest
 {
 	const Target *target;
 	const char *condition;
-	bool converts_text; /* the two sides have different encodings */
+	const char *published; /* SQL for the publisher's rows that are; NULL stands for all */
+	bool converts_text;	   /* the two sides have different encodings */
 	bool by_range;
 	int64 lowest;
 	int64 highest;
@@ -31,6 +32,7 @@ extern void digest_choose_buckets(Digest *digest, double rows, const Rows *bound
 extern char *digest_count_query(const Digest *digest, Side side);
 extern char *digest_sums_query(const Digest *digest, Side side);
 extern char *digest_lookup_query(const Digest *digest, Side side, const char *identities);
+extern char *digest_listed_types(const Digest *digest);
 extern char *digest_list_query(const Digest *digest, Side side, const Bitmapset *buckets);
 
 #endif

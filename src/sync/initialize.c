@@ -2,10 +2,13 @@
  * initialize.c
  *	  Brings the subscriber the tables that it does not have yet.
  *
- * The position comes first, then the schema, the rows and the indexes.  Each table commits together
- * with the cut that it was copied at, so a restart goes on with the next table, at a new cut.
- * Delivery then starts at the position and leaves out what each table's cut contains.  Once it is
- * past the last cut all tables agree, and foreign keys and the rest of the schema can follow.
+ * The position comes first.  Then the schema is read at a cut, while no DDL is under way, and all
+ * tables are copied at that cut; their indexes follow.  Delivery starts at the position and leaves
+ * out what the cut contains.  Once it is past that, the rest of the schema is created, and only
+ * then may later DDL be applied.
+ *
+ * Each table commits together with its cut, so a restart goes on with the next table, at a new cut.
+ * If there has been DDL in between, the steps that are left no longer fit, and the load is undone.
  */
 #include "postgres.h"
 
@@ -16,8 +19,8 @@
 #include "utils/snapmgr.h"
 #include "utils/syscache.h"
 
+#include "apply/owner.h"
 #include "apply/position.h"
-#include "catalog/capture.h"
 #include "sync/copy.h"
 #include "sync/cut.h"
 #include "sync/initialize.h"
@@ -25,36 +28,35 @@
 #include "sync/progress.h"
 #include "sync/schema.h"
 
-/* Bounds the locks that are held, and how long each table's are. */
-#define TABLES_PER_CUT 500
-
 static Route *
 route_of(const Destination *destination, const ListCell *article)
 {
 	return destination_route(destination, ((Article *) lfirst(article))->relid);
 }
 
-/* Those that the subscriber does not know of. */
+/* Those whose rows the subscriber does not take. */
 List *
-initialize_unplanned_articles(const Destination *destination)
+initialize_unplanned_articles(const Destination *destination, const List *articles)
 {
-	List *articles = NIL;
+	List *unplanned = NIL;
 	ListCell *cell;
 
-	foreach(cell, destination->subscription->articles)
-		if (!route_of(destination, cell)->is_planned)
-			articles = lappend(articles, lfirst(cell));
-	return articles;
+	foreach(cell, articles)
+		if (route_of(destination, cell) == NULL ||
+			route_of(destination, cell)->planned_article != ((Article *) lfirst(cell))->id)
+			unplanned = lappend(unplanned, lfirst(cell));
+	return unplanned;
 }
 
-/* The agent plans new articles only if it has no others to deliver. */
-static bool
-has_articles_to_plan(const Destination *destination, bool is_loader)
+static List *
+tables_of(const List *articles)
 {
-	int unplanned = list_length(initialize_unplanned_articles(destination));
+	List *relids = NIL;
+	ListCell *cell;
 
-	return unplanned > 0 &&
-		   (is_loader || unplanned == list_length(destination->subscription->articles));
+	foreach(cell, articles)
+		relids = lappend_oid(relids, ((Article *) lfirst(cell))->relid);
+	return relids;
 }
 
 static List *
@@ -64,23 +66,49 @@ unloaded_tables(const Destination *destination)
 	ListCell *cell;
 
 	foreach(cell, destination->subscription->articles)
-		if (route_of(destination, cell)->is_planned && !route_of(destination, cell)->is_loaded)
+		if (route_is_planned(route_of(destination, cell)) &&
+			!route_of(destination, cell)->is_loaded)
 			relids = lappend_oid(relids, route_of(destination, cell)->relid);
 	return relids;
 }
 
-/* With the publications that the stream will name, it finds the target that is resolved here. */
-static RowEncoder *
-create_encoder(Relation relation)
+static bool
+is_loader(const LoadDuties *duties)
 {
-	return row_create_encoder(relation, capture_publications_of(RelationGetRelid(relation)));
+	return duties->choose != NULL;
+}
+
+static bool
+is_under_way(const Destination *destination, const LoadDuties *duties)
+{
+	const List *articles = destination->subscription->articles;
+
+	if (is_loader(duties))
+		return list_length(initialize_unplanned_articles(destination, articles)) <
+			   list_length(articles);
+	return !XLogRecPtrIsInvalid(destination->schema_lsn);
+}
+
+static bool
+has_articles_to_plan(const Destination *destination, const LoadDuties *duties)
+{
+	ListCell *cell;
+
+	if (!is_under_way(destination, duties))
+		return true;
+	if (is_loader(duties))
+		foreach(cell,
+				initialize_unplanned_articles(destination, destination->subscription->articles))
+			if (!((Article *) lfirst(cell))->is_streamed)
+				return true;
+	return false;
 }
 
 /* Returns the target for a table as it is now. */
 Target *
 initialize_target(Destination *destination, Relation relation)
 {
-	return destination_target(destination, shape_encode(create_encoder(relation)->shape));
+	return destination_target(destination, source_shape(relation));
 }
 
 static void
@@ -109,9 +137,9 @@ check_article(Destination *destination, const Article *article)
 	relation = try_table_open(article->relid, AccessShareLock);
 	if (relation == NULL)
 		return;
-	target = target_resolve(remote, article, shape_encode(create_encoder(relation)->shape));
+	target = target_resolve(remote, destination->subscription, article, source_shape(relation));
 	if (!article->may_have_rows)
-		copy_require_empty(remote, target);
+		copy_require_empty(destination, target);
 	table_close(relation, AccessShareLock);
 }
 
@@ -137,9 +165,9 @@ initialize_check(Destination *destination, const List *articles)
 }
 
 bool
-initialize_is_needed(Destination *destination, bool is_loader)
+initialize_is_needed(Destination *destination, const LoadDuties *duties)
 {
-	return has_articles_to_plan(destination, is_loader) || unloaded_tables(destination) != NIL ||
+	return has_articles_to_plan(destination, duties) || unloaded_tables(destination) != NIL ||
 		   schema_has_steps(destination);
 }
 
@@ -169,8 +197,8 @@ mend_to_cut(void *argument)
 		destination->companion = destination_connect(destination->subscription);
 		MemoryContextSwitchTo(caller);
 	}
-	initialize_target(destination->companion, relation);
-	compare_begin_reading(destination->companion, RelationGetRelid(relation));
+	compare_begin_reading(destination->companion,
+						  initialize_target(destination->companion, relation));
 	mend.comparison = comparison =
 		compare_begin(relation, (Views){snapshot, destination->companion}, "true");
 	compare_digests(comparison);
@@ -202,48 +230,44 @@ load_table(Destination *destination, Route *route, Snapshot snapshot, Cut cut)
 		return;
 	progress_set_phase("copying rows", article->target);
 	target = initialize_target(destination, relation);
-	copies = !article->is_trusted &&
-			 (!article->may_have_rows || copy_is_empty(destination->remote, target));
+	copies =
+		!article->is_trusted && (!article->may_have_rows || owner_finds_empty(destination, target));
 	if (article->is_trusted)
 		cut = trusted_cut(destination);
 	else if (!copies)
 		catalog_in_subtransaction(mend_to_cut, &(Load){destination, relation, snapshot}, false);
 	destination_begin(destination);
 	if (copies)
-		copy_table(destination, target, relation, create_encoder(relation), snapshot);
+		copy_table(destination, target, relation, snapshot);
 	position_store_loaded(destination, route, &cut);
 	destination_commit(destination);
 	table_close(relation, NoLock);
 	progress_advance(1, 0);
 }
 
+/* The caller has locked the tables.  Those of a join filter are read until the end. */
 static void
-load_at_one_cut(Destination *destination, const List *relids)
+load_tables(Destination *destination, const List *relids, Snapshot snapshot, Cut cut)
 {
-	MemoryContext caller = MemoryContextSwitchTo(destination->context);
-	MemoryContext context = AllocSetContextCreate(caller, "table", ALLOCSET_DEFAULT_SIZES);
-	bool began = catalog_begin();
-	Snapshot snapshot;
+	MemoryContext context =
+		AllocSetContextCreate(CurrentMemoryContext, "table", ALLOCSET_DEFAULT_SIZES);
+	MemoryContext caller = MemoryContextSwitchTo(context);
 	ListCell *cell;
-	Cut cut;
 
-	progress_set_phase("waiting for transactions that write the tables", "");
-	cut_await_writers(relids);
-	cut_lock_tables(relids);
-	snapshot = cut_take(&cut);
 	PushActiveSnapshot(snapshot);
-	MemoryContextSwitchTo(context);
 	foreach(cell, relids)
 	{
 		load_table(destination, destination_route(destination, lfirst_oid(cell)), snapshot, cut);
-		UnlockRelationOid(lfirst_oid(cell), AccessShareLock);
+		if (!destination->subscription->has_joins)
+			UnlockRelationOid(lfirst_oid(cell), AccessShareLock);
 		MemoryContextReset(context);
 	}
+	PopActiveSnapshot();
 	MemoryContextSwitchTo(caller);
 	MemoryContextDelete(context);
-	PopActiveSnapshot();
-	UnregisterSnapshot(snapshot);
-	catalog_end(began);
+	if (destination->companion != NULL)
+		MemoryContextDelete(destination->companion->context);
+	destination->companion = NULL;
 }
 
 int64
@@ -266,42 +290,195 @@ initialize_estimate_rows(const List *relids)
 	return (int64) rows;
 }
 
-/* Does all that comes before delivery.  The subscriber must have a position. */
-void
-initialize_load(Destination *destination, bool is_loader)
+/*
+ * Holds off DDL, reads the articles anew and locks their tables.  Returns false, with DDL allowed,
+ * if there are new ones, whose earlier writers have not been waited for.
+ */
+static bool
+freeze_schema(Subscription *subscription)
 {
-	int ntables = list_length(destination->subscription->articles);
+	int64 stamp = subscription->articles_stamp;
+
+	for (;;)
+	{
+		Oid busy;
+
+		cut_hold_off_ddl();
+		subscription_load_articles(subscription);
+		busy = cut_try_locking(tables_of(subscription->articles));
+		if (!OidIsValid(busy) && subscription->articles_stamp <= stamp)
+			return true;
+		cut_allow_ddl();
+		if (!OidIsValid(busy))
+			return false;
+		cut_await_table(busy);
+	}
+}
+
+static void
+take_articles(Destination *destination, List *articles)
+{
+	destination->subscription->articles = articles;
+	destination_reset_routes(destination);
+	position_load_routes(destination);
+}
+
+/* What DDL creates after a load has begun waits for the agent. */
+static List *
+without_newcomers(const Destination *destination, List *articles)
+{
+	ListCell *cell;
+
+	foreach(cell, articles)
+		if (((Article *) lfirst(cell))->is_streamed &&
+			(route_of(destination, cell) == NULL || !route_of(destination, cell)->is_present))
+			articles = foreach_delete_current(articles, cell);
+	return articles;
+}
+
+static void
+give_up(Destination *destination, const LoadDuties *duties)
+{
+	schema_run(destination, SCHEMA_UNDO);
+	destination_begin(destination);
+	position_give_up(destination, duties->agent_token);
+	destination_commit(destination);
+}
+
+/* The agent runs DDL up to lsn, and waits before any later until the loader is done. */
+static void
+announce_schema(Destination *destination, XLogRecPtr lsn)
+{
+	position_store_schema_lsn(destination, lsn);
+	destination_finish_or_raise(destination);
+}
+
+static void
+plan(Destination *destination, const Rows *script, XLogRecPtr schema_lsn)
+{
+	Subscription *subscription = destination->subscription;
+
+	if (script != NULL)
+		initialize_check(destination,
+						 initialize_unplanned_articles(destination, subscription->articles));
+	destination_begin(destination);
+	if (script != NULL)
+		schema_plan(destination, script);
+	position_store_schema_lsn(destination, schema_lsn);
+	destination_commit(destination);
+}
+
+static void
+unlock_others(const Destination *destination, const List *locked)
+{
+	ListCell *cell;
+
+	foreach(cell, locked)
+	{
+		const Route *route = destination_route(destination, lfirst_oid(cell));
+
+		if (!destination->subscription->has_joins &&
+			(route == NULL || !route_is_planned(route) || route->is_loaded))
+			UnlockRelationOid(lfirst_oid(cell), AccessShareLock);
+	}
+}
+
+/* DDL is held off when this is called, and allowed once the schema has been read. */
+static LoadOutcome
+load_at_cut(Destination *destination, const LoadDuties *duties, Snapshot snapshot, Cut cut,
+			bool is_resumed, bool plans)
+{
+	Subscription *subscription = destination->subscription;
+	List *all = subscription->articles;
 	List *relids;
+	Rows *script;
+
+	progress_set_phase("reading the schema", "");
+	if (is_loader(duties))
+		subscription->articles = duties->choose(destination, all);
+	if (is_loader(duties) && !is_resumed)
+		announce_schema(destination, cut.lsn);
+	script = plans ? schema_script(subscription, remote_version(destination->remote)) : NULL;
+	cut_allow_ddl();
+
+	if (is_resumed || is_loader(duties))
+		duties->await_queued(destination, cut.lsn);
+	if (is_resumed && cut_has_ddl(subscription->publication, destination->schema_lsn, cut.lsn))
+		return LOAD_GIVEN_UP;
+	if (is_loader(duties) && !is_resumed && !duties->await_agent(destination, cut.lsn))
+	{
+		announce_schema(destination, InvalidXLogRecPtr);
+		return LOAD_RETRY;
+	}
+	if (is_loader(duties))
+		subscription->articles = duties->choose(destination, subscription->articles);
+	take_articles(destination, is_resumed && is_loader(duties)
+								   ? without_newcomers(destination, subscription->articles)
+								   : subscription->articles);
+
+	plan(destination, script,
+		 is_loader(duties) || XLogRecPtrIsInvalid(subscription->trusted_lsn)
+			 ? cut.lsn
+			 : subscription->trusted_lsn);
+	unlock_others(destination, tables_of(all));
+	relids = unloaded_tables(destination);
+	progress_set_totals(list_length(subscription->articles), initialize_estimate_rows(relids));
+	progress_advance(list_length(subscription->articles) - list_length(relids), 0);
+	schema_run(destination, SCHEMA_DEFINE);
+	load_tables(destination, relids, snapshot, cut);
+	return LOAD_DONE;
+}
+
+static LoadOutcome
+take_cut_and_load(Destination *destination, const LoadDuties *duties, bool plans)
+{
+	bool is_resumed = is_under_way(destination, duties);
+	LoadOutcome outcome = LOAD_RETRY;
+	bool began = catalog_begin();
+
+	progress_set_phase("waiting for transactions that write the tables", "");
+	cut_await_writers(plans ? tables_of(destination->subscription->articles)
+							: unloaded_tables(destination));
+	if (freeze_schema(destination->subscription))
+	{
+		Cut cut;
+		Snapshot snapshot = cut_take(&cut);
+
+		outcome = load_at_cut(destination, duties, snapshot, cut, is_resumed, plans);
+		UnregisterSnapshot(snapshot);
+	}
+	catalog_end(began);
+	return outcome;
+}
+
+/*
+ * Does all that comes before delivery, in the destination's memory context.  The subscriber must
+ * have a position.  Unless the load is done, the destination is of no more use.
+ */
+LoadOutcome
+initialize_load(Destination *destination, const LoadDuties *duties)
+{
+	bool plans = has_articles_to_plan(destination, duties);
+	LoadOutcome outcome = LOAD_DONE;
 
 	progress_begin("first copy");
 	schema_run(destination, SCHEMA_DEFINE);
-	if (has_articles_to_plan(destination, is_loader) || ntables == 0)
-	{
-		progress_set_phase("reading the schema", "");
-		initialize_check(destination, initialize_unplanned_articles(destination));
-		schema_plan(destination);
-	}
-	relids = unloaded_tables(destination);
-	progress_set_totals(ntables, initialize_estimate_rows(relids));
-	progress_advance(ntables - list_length(relids), 0);
-	schema_run(destination, SCHEMA_DEFINE);
-	while (relids != NIL)
-	{
-		load_at_one_cut(destination, list_truncate(list_copy(relids), TABLES_PER_CUT));
-		relids = list_copy_tail(relids, TABLES_PER_CUT);
-	}
-	if (destination->companion != NULL)
-		MemoryContextDelete(destination->companion->context);
-	destination->companion = NULL;
+	if (plans || unloaded_tables(destination) != NIL)
+		outcome = take_cut_and_load(destination, duties, plans);
+	if (outcome == LOAD_GIVEN_UP)
+		give_up(destination, duties);
+	if (outcome != LOAD_DONE)
+		return outcome;
 	schema_run(destination, SCHEMA_INDEX);
 	progress_set_phase("catching up", "");
+	return LOAD_DONE;
 }
 
 /* Delivery must get past this before the tables agree. */
 XLogRecPtr
 initialize_last_cut(const Destination *destination)
 {
-	XLogRecPtr lsn = InvalidXLogRecPtr;
+	XLogRecPtr lsn = destination->schema_lsn;
 	ListCell *cell;
 
 	foreach(cell, destination->subscription->articles)
@@ -312,6 +489,7 @@ initialize_last_cut(const Destination *destination)
 void
 initialize_finish(Destination *destination)
 {
+	schema_forget_undo(destination);
 	schema_run(destination, SCHEMA_FINISH);
 	progress_end();
 }

@@ -30,9 +30,13 @@ static Change
 change_for(Target *target, const Mismatch *mismatch)
 {
 	if (mismatch->kind == MISMATCH_EXTRA)
-		return (Change){target, mismatch->key_row, NULL, OPERATION_DELETE, true};
-	return (Change){target, NULL, mismatch->publisher_row,
-					mismatch->kind == MISMATCH_MISSING ? OPERATION_INSERT : OPERATION_UPDATE, true};
+		return (Change){target, mismatch->key_row, NULL, OPERATION_DELETE, true, true};
+	return (Change){target,
+					NULL,
+					mismatch->publisher_row,
+					mismatch->kind == MISMATCH_MISSING ? OPERATION_INSERT : OPERATION_UPDATE,
+					true,
+					true};
 }
 
 static List *
@@ -155,7 +159,7 @@ report_no_progress(const Target *target)
 {
 	ereport(ERROR, errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
 			errmsg("rows of table %s still differ after they are written on the subscriber",
-				   target->article->target),
+				   target->name),
 			errhint("Look there for a trigger, rule or generated column that changes them."));
 }
 
@@ -228,7 +232,7 @@ mend_batch(Mend *mend, const List *suspects, int *left)
 			*left = list_length(current);
 	}
 	else
-		destination_roll_back(mend->writer, "ROLLBACK");
+		destination_roll_back(mend->writer, NULL);
 	if (mend->hold != NULL)
 		UnregisterSnapshot(batch.views.snapshot);
 	return failure;
@@ -265,7 +269,7 @@ mend_suspects(List *suspects, void *argument)
 		if (most_rounds-- == 0)
 			report_no_progress(target);
 		if (failure != NULL && ++failures == MOST_ATTEMPTS)
-			target_raise(target, failure, psprintf("mend table %s", target->article->target));
+			target_raise(target, failure, psprintf("mend table %s", target->name));
 		destination_finish_or_raise(mend->writer);
 		progress_set_phase("mending rows that differ", target->shape->name);
 		MemoryContextReset(context);
@@ -281,6 +285,9 @@ mend_check_deferrable_keys(const Mend *mend)
 	Target *target = destination_target(mend->writer, mend->comparison->shape);
 	RemoteFailure *failure;
 
+	if (target->deferrable_keys == NIL)
+		return;
+	destination_begin(mend->writer);
 	command_send_all(mend->writer, fold_table_checks(list_make1(target)));
 	failure = pipeline_finish(mend->writer->remote);
 	if (failure != NULL)
@@ -289,10 +296,11 @@ mend_check_deferrable_keys(const Mend *mend)
 		ereport(
 			ERROR, errcode(ERRCODE_UNIQUE_VIOLATION),
 			errmsg("table %s has duplicates under a deferrable key on the subscriber",
-				   target->article->target),
+				   target->name),
 			errhint(
 				"Resync the table without a condition, or drop a key that the publisher lacks."));
 	}
+	destination_commit(mend->writer);
 }
 
 /* The comparison's digests must have been compared. */
@@ -303,7 +311,7 @@ mend_table(Mend *mend)
 
 	/* DDL there would wait for the reader, and the writer for the DDL, unseen by the server. */
 	compare_end_reading(mend->comparison->views.destination);
-	progress_set_phase("mending rows that differ", mend->comparison->encoder->shape->name);
+	progress_set_phase("mending rows that differ", mend->comparison->source.target->shape->name);
 	mismatch_visit_suspects(listing, mend->batch_size, mend_suspects, mend);
 	if (mend->comparison->differing_buckets != NULL)
 		mend_check_deferrable_keys(mend);

@@ -53,6 +53,17 @@ mismatch_key_hash(const Shape *shape, Row row)
 	return hash;
 }
 
+/* What an ignored operation leaves behind is meant to be there. */
+static bool
+is_intended(const Target *target, MismatchKind kind)
+{
+	static const Operation causes[] = {[MISMATCH_MISSING] = OPERATION_INSERT,
+									   [MISMATCH_EXTRA] = OPERATION_DELETE,
+									   [MISMATCH_DIFFERENT] = OPERATION_UPDATE};
+
+	return article_ignores(&target->options, causes[kind]);
+}
+
 static Mismatch *
 add_mismatch(Fetch *fetch, MismatchKind kind, Row key_row)
 {
@@ -91,8 +102,7 @@ fetch_by_key(Fetch *fetch, const Suspect *suspect)
 {
 	const Comparison *comparison = fetch->comparison;
 	ItemPointerData tid;
-	Row row = source_fetch(comparison->relation, comparison->encoder, fetch->views.snapshot,
-						   suspect->key_row, &tid);
+	Row row = source_fetch(&comparison->source, fetch->views.snapshot, suspect->key_row, &tid);
 	KeyEntry *entry = row != NULL ? key_entry(fetch, row) : NULL;
 
 	if (entry != NULL && entry->mismatch == NULL)
@@ -184,6 +194,7 @@ mismatch_fetch(const Comparison *comparison, Views views, List **suspects, int l
 		.keysize = sizeof(uint64), .entrysize = sizeof(KeyEntry), .hcxt = CurrentMemoryContext};
 	Fetch fetch = {comparison, views, destination_target(views.destination, comparison->shape)};
 	StatementForm form = {.kind = STATEMENT_FETCH,
+						  .is_scoped = true,
 						  .only_reads = views.destination == comparison->views.destination};
 	List *differing = NIL;
 	ListCell *cell;
@@ -208,6 +219,8 @@ mismatch_fetch(const Comparison *comparison, Views views, List **suspects, int l
 	{
 		Mismatch *mismatch = lfirst(cell);
 
+		if (is_intended(fetch.target, mismatch->kind))
+			continue;
 		if (mismatch->kind != MISMATCH_DIFFERENT || mismatch->is_duplicated ||
 			!has_same_values(fetch.target, mismatch))
 			differing = lappend(differing, mismatch);
@@ -255,7 +268,7 @@ fetch_and_visit(List *suspects, void *argument)
 		AllocSetContextCreate(CurrentMemoryContext, "mismatches", ALLOCSET_DEFAULT_SIZES);
 	MemoryContext caller = CurrentMemoryContext;
 
-	if (visit->comparison->encoder->shape->identity != IDENTITY_KEY &&
+	if (visit->comparison->source.target->shape->identity != IDENTITY_KEY &&
 		has_condition(visit->comparison))
 		suspects = compare_list_again(visit->comparison, visit->comparison->views, suspects);
 	MemoryContextSwitchTo(context);
@@ -275,7 +288,7 @@ fetch_and_visit(List *suspects, void *argument)
 void
 mismatch_visit_all(const Comparison *comparison, MismatchVisitor visit, void *argument)
 {
-	progress_set_phase("fetching rows that differ", comparison->encoder->shape->name);
+	progress_set_phase("fetching rows that differ", comparison->source.target->shape->name);
 	mismatch_visit_suspects(compare_list(comparison), SUSPECTS_PER_VISIT, fetch_and_visit,
 							&(Visit){comparison, visit, argument});
 }
@@ -311,13 +324,16 @@ count_suspects(List *suspects, void *argument)
 void
 mismatch_count_all(Comparison *comparison, int64 *counts)
 {
-	progress_set_phase("listing rows that differ", comparison->encoder->shape->name);
+	progress_set_phase("listing rows that differ", comparison->source.target->shape->name);
 	comparison->lists_keys = has_condition(comparison);
 	if (!has_condition(comparison))
 		mismatch_visit_suspects(compare_list(comparison), SUSPECTS_PER_VISIT, count_suspects,
 								counts);
 	else
 		mismatch_visit_all(comparison, count_mismatches, counts);
+	for (MismatchKind kind = 0; kind < MISMATCH_KINDS; kind++)
+		if (is_intended(comparison->digest.target, kind))
+			counts[kind] = 0;
 }
 
 Conflict
@@ -326,7 +342,7 @@ mismatch_describe(const Comparison *comparison, const Mismatch *mismatch)
 	static const char *const kinds[] = {[MISMATCH_MISSING] = "missing",
 										[MISMATCH_EXTRA] = "extra",
 										[MISMATCH_DIFFERENT] = "different"};
-	const Shape *shape = comparison->encoder->shape;
+	const Shape *shape = comparison->source.target->shape;
 	Conflict conflict = {
 		.table_name = shape->name, .kind = kinds[mismatch->kind], .resolution = "resynced"};
 

@@ -14,6 +14,7 @@
 #include "utils/lsyscache.h"
 #include "utils/rel.h"
 
+#include "capture/marks.h"
 #include "catalog/role.h"
 #include "sync/retrieve.h"
 
@@ -27,8 +28,8 @@ typedef struct Retrieval
 static Form_pg_attribute
 attribute_of(const Comparison *comparison, int column)
 {
-	return TupleDescAttr(RelationGetDescr(comparison->relation),
-						 comparison->encoder->attnums[column] - 1);
+	return TupleDescAttr(RelationGetDescr(comparison->source.relation),
+						 comparison->source.target->shape->columns[column].attnum - 1);
 }
 
 /* $1 is the ctid, and the columns follow. */
@@ -36,7 +37,7 @@ static char *
 statement_text(const Comparison *comparison, MismatchKind kind)
 {
 	const Target *target = comparison->digest.target;
-	const Shape *shape = comparison->encoder->shape;
+	const Shape *shape = comparison->source.target->shape;
 	StringInfo names = makeStringInfo();
 	StringInfo values = makeStringInfo();
 	char *insert;
@@ -66,7 +67,7 @@ statement_text(const Comparison *comparison, MismatchKind kind)
 static SPIPlanPtr
 prepare(const Comparison *comparison, MismatchKind kind)
 {
-	int ncolumns = comparison->encoder->shape->ncolumns;
+	int ncolumns = comparison->source.target->shape->ncolumns;
 	Oid *types = palloc((ncolumns + 1) * sizeof(Oid));
 
 	types[0] = TIDOID;
@@ -123,7 +124,7 @@ retrieve_batch(const Comparison *comparison, const List *mismatches, void *argum
 
 			if (mismatch->kind != order[i] || !retrieval->wanted[mismatch->kind])
 				continue;
-			saved = role_assume(comparison->relation->rd_rel->relowner);
+			saved = role_assume(comparison->source.relation->rd_rel->relowner);
 			plan = plan ? plan : prepare(comparison, mismatch->kind);
 			is_written = execute(comparison, plan, mismatch);
 			role_restore(saved);
@@ -132,7 +133,7 @@ retrieve_batch(const Comparison *comparison, const List *mismatches, void *argum
 			{
 				Conflict conflict = mismatch_describe(comparison, mismatch);
 
-				conflict_record_here(comparison->views.destination, &conflict);
+				conflict_record_here(comparison->views.destination->subscription->name, &conflict);
 			}
 		}
 	}
@@ -146,8 +147,7 @@ retrieve_marked(void *argument)
 	const Comparison *comparison = ((Retrieval *) argument)->comparison;
 	int level = settings_push((Setting[]){{"session_replication_role", "replica"}, {NULL}});
 
-	catalog_query("SELECT replicate.mark_origin($1::int)",
-				  PARAMETERS(integer_to_text(comparison->views.destination->subscription->id)));
+	marks_write(MARK_ORIGIN, comparison->views.destination->subscription->id);
 	mismatch_visit_all(comparison, retrieve_batch, argument);
 	AtEOXact_GUC(false, level);
 }

@@ -9,11 +9,10 @@
 #include "postgres.h"
 
 #include "apply/position.h"
-#include "sync/cut.h"
+#include "apply/steps.h"
+#include "catalog/role.h"
 #include "sync/progress.h"
 #include "sync/schema.h"
-
-#define GUARDS_PER_QUERY 200
 
 static const struct
 {
@@ -24,124 +23,114 @@ static const struct
 	[SCHEMA_DEFINE] = {"define", "creating the schema", 200},
 	[SCHEMA_INDEX] = {"index", "building indexes", 1},
 	[SCHEMA_FINISH] = {"finish", "completing the schema", 20},
+	[SCHEMA_UNDO] = {"undo", "starting over", 20},
 };
 
-/* guard_number counts the distinct guards from zero. */
+typedef struct Scripting
+{
+	const Subscription *subscription;
+	int server_version;
+	Rows *script;
+} Scripting;
+
+/* DDL may hold a view while it waits for our caller, and must not be the one to give way. */
+static void
+write_script(void *argument)
+{
+	Scripting *scripting = argument;
+
+	settings_push((Setting[]){{"lock_timeout", "500ms"}, {NULL}});
+	scripting->script = catalog_query(
+		"SELECT *, dense_rank() OVER (ORDER BY guard COLLATE \"C\") - 1 AS guard_number"
+		" FROM replicate.script_articles($1::int, $2::int) ORDER BY ordinal",
+		PARAMETERS(integer_to_text(scripting->subscription->publication),
+				   integer_to_text(scripting->server_version)));
+}
+
+/* Needs a transaction, in which the caller has locked the tables.  It leaves no other locks. */
 Rows *
 schema_script(const Subscription *subscription, int server_version)
 {
-	bool began = catalog_begin();
+	Scripting scripting = {subscription, server_version, palloc0(sizeof(Rows))};
 	bool may_create = subscription->articles == NIL;
-	List *relids = NIL;
 	ListCell *cell;
-	Rows *script;
 
 	foreach(cell, subscription->articles)
-	{
-		relids = lappend_oid(relids, ((Article *) lfirst(cell))->relid);
 		may_create |= ((Article *) lfirst(cell))->may_create;
-	}
-	cut_lock_tables(relids);
-	script =
-		!may_create
-			? palloc0(sizeof(Rows))
-			: catalog_query(
-				  "SELECT *, dense_rank() OVER (ORDER BY guard COLLATE \"C\") - 1 AS guard_number"
-				  " FROM replicate.script_articles($1::int, $2::int) ORDER BY ordinal",
-				  PARAMETERS(integer_to_text(subscription->publication),
-							 integer_to_text(server_version)));
-	catalog_end(began);
-	return script;
+	if (may_create)
+		catalog_in_subtransaction(write_script, &scripting, false);
+	return scripting.script;
 }
 
-/* Returns a string with 't' or 'f' at each guard number. */
-static char *
-evaluate_guards(Remote *remote, const Rows *script)
-{
-	char **guards = palloc0((script->count + 1) * sizeof(char *));
-	StringInfo verdicts = makeStringInfo();
-	StringInfo sql = makeStringInfo();
-
-	for (int row = 0; row < script->count; row++)
-		guards[rows_integer(script, row, "guard_number")] = rows_text(script, row, "guard");
-	while (guards[verdicts->len] != NULL)
-	{
-		resetStringInfo(sql);
-		appendStringInfoString(sql, "SELECT array_to_string(ARRAY[");
-		for (int i = 0; i < GUARDS_PER_QUERY && guards[verdicts->len + i] != NULL; i++)
-			appendStringInfo(sql, "%s(%s) IS TRUE", i > 0 ? ", " : "", guards[verdicts->len + i]);
-		appendStringInfoString(sql, "], '') AS verdicts");
-		appendStringInfoString(
-			verdicts, remote_text(remote_query(remote, sql->data, NO_PARAMETERS), 0, "verdicts"));
-	}
-	return verdicts->data;
-}
-
-/* Stores the steps for the articles that the subscriber does not know of. */
+/* Stores the steps for the articles that the subscriber does not know of, in an open transaction.
+ */
 void
-schema_plan(Destination *destination)
+schema_plan(Destination *destination, const Rows *script)
 {
 	Remote *remote = destination->remote;
 	const char *token = destination->subscription->token;
 	Prepared store_step = {
-		"INSERT INTO replicate.subscriber_steps (token, phase, object, statement)"
-		" VALUES ($1, $2, $3, $4)"};
-	Rows *script = schema_script(destination->subscription, remote_version(remote));
-	char *verdicts = evaluate_guards(remote, script);
+		"INSERT INTO replicate.subscriber_steps (token, phase, object, statement, role, schemas)"
+		" VALUES ($1, $2, $3, $4, $5, $6)"};
+	bool *is_needed = steps_evaluate_guards(remote, script);
 	ListCell *cell;
 
 	/* What an earlier plan has left to do still looks missing. */
 	if (schema_has_steps(destination))
-		store_step.sql = "INSERT INTO replicate.subscriber_steps (token, phase, object, statement)"
-						 " SELECT $1::uuid, $2::text, $3::text, $4::text EXCEPT"
-						 " SELECT token, phase, object, statement FROM replicate.subscriber_steps";
-	destination_begin(destination);
+		store_step.sql =
+			"INSERT INTO replicate.subscriber_steps (token, phase, object, statement, role, schemas)"
+			" SELECT $1::uuid, $2::text, $3::text, $4::text, $5::text, $6::text[] EXCEPT"
+			" SELECT token, phase, object, statement, role, schemas FROM replicate.subscriber_steps";
 	for (int row = 0; row < script->count; row++)
-		if (verdicts[rows_integer(script, row, "guard_number")] == 't')
+		if (is_needed[row])
 			pipeline_execute(remote, &store_step,
 							 (Arguments){PARAMETERS(token, rows_text(script, row, "phase"),
 													rows_text(script, row, "object"),
-													rows_text(script, row, "statement"))},
+													rows_text(script, row, "statement"),
+													rows_text(script, row, "role"),
+													rows_text(script, row, "schemas"))},
 							 ANY_ROW_COUNT, NULL);
 	foreach(cell, destination->subscription->articles)
 	{
-		Route *route = destination_route(destination, ((Article *) lfirst(cell))->relid);
+		const Article *article = lfirst(cell);
+		Route *route = destination_route(destination, article->relid);
 
-		if (!route->is_planned)
-			position_store_planned(destination, route);
+		if (!route_is_planned(route))
+			position_store_planned(destination, route, article->id, article->target);
 	}
-	destination_commit(destination);
+	destination_finish_or_raise(destination);
+}
+
+/* All that was created now stays. */
+void
+schema_forget_undo(Destination *destination)
+{
+	remote_query(destination->remote,
+				 "DELETE FROM replicate.subscriber_steps WHERE token = $1 AND phase = $2",
+				 PARAMETERS(destination->subscription->token, phases[SCHEMA_UNDO].name));
 }
 
 bool
 schema_has_steps(Destination *destination)
 {
 	return remote_count(
-			   remote_query(destination->remote,
-							"SELECT FROM replicate.subscriber_steps WHERE token = $1 LIMIT 1",
-							PARAMETERS(destination->subscription->token))) > 0;
+			   pipeline_query(destination->remote,
+							  "SELECT FROM replicate.subscriber_steps WHERE token = $1 LIMIT 1",
+							  (Arguments){PARAMETERS(destination->subscription->token)})) > 0;
 }
 
 static void
-run_steps(Destination *destination, const RemoteRows *steps, int first, int end)
+run_steps(Destination *destination, const Rows *steps, int first, int end)
 {
-	Remote *remote = destination->remote;
-	RemoteFailure *failure;
-
 	destination_begin(destination);
-	destination_use_planner(destination, PLANNER_ORDINARY);
 	for (int i = first; i < end; i++)
 	{
-		pipeline_run(remote, remote_text(steps, i, "statement"), NO_PARAMETERS,
-					 remote_text(steps, i, "object"));
-		pipeline_run(remote, "DELETE FROM replicate.subscriber_steps WHERE token = $1 AND id = $2",
-					 PARAMETERS(destination->subscription->token, remote_text(steps, i, "id")),
-					 NULL);
+		steps_send(destination, steps, i);
+		pipeline_run(destination->remote,
+					 "DELETE FROM replicate.subscriber_steps WHERE token = $1 AND id = $2",
+					 PARAMETERS(destination->subscription->token, rows_text(steps, i, "id")), NULL);
 	}
-	failure = pipeline_finish(remote);
-	if (failure != NULL)
-		remote_raise(failure,
-					 failure->tag ? psprintf("create %s", (const char *) failure->tag) : NULL);
+	steps_finish(destination, "create");
 	destination_commit(destination);
 }
 
@@ -149,17 +138,16 @@ void
 schema_run(Destination *destination, SchemaPhase phase)
 {
 	int stride = phases[phase].steps_per_transaction;
-	RemoteRows *steps =
-		remote_query(destination->remote,
-					 "SELECT id, object, statement FROM replicate.subscriber_steps"
-					 " WHERE token = $1 AND phase = $2 ORDER BY id",
-					 PARAMETERS(destination->subscription->token, phases[phase].name));
+	Rows *steps = remote_as_rows(remote_query(
+		destination->remote,
+		"SELECT * FROM replicate.subscriber_steps WHERE token = $1 AND phase = $2 ORDER BY id",
+		PARAMETERS(destination->subscription->token, phases[phase].name)));
 
-	for (int first = 0; first < remote_count(steps); first += stride)
+	for (int first = 0; first < steps->count; first += stride)
 	{
-		progress_set_phase(phases[phase].activity, remote_text(steps, first, "object"));
-		run_steps(destination, steps, first, Min(first + stride, remote_count(steps)));
+		progress_set_phase(phases[phase].activity, rows_text(steps, first, "object"));
+		run_steps(destination, steps, first, Min(first + stride, steps->count));
 	}
-	if (remote_count(steps) > 0)
-		destination_refresh_targets(destination);
+	if (steps->count > 0)
+		destination_forget_all_targets(destination);
 }

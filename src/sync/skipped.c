@@ -36,10 +36,9 @@ has_out_of_line_values(Relation relation)
 static List *
 add_suspect(List *suspects, Row row)
 {
-	int size = row_values(row).size + (int) sizeof(uint32);
 	Suspect *suspect = palloc0(sizeof(Suspect));
 
-	suspect->key_row = memcpy(palloc(size), row, size);
+	suspect->key_row = row_copy(row);
 	return lappend(suspects, suspect);
 }
 
@@ -47,7 +46,7 @@ add_suspect(List *suspects, Row row)
 static bool
 read_suspects(ChangeCursor *cursor, const Mend *mend, List **suspects)
 {
-	const Shape *shape = mend->comparison->encoder->shape;
+	const Shape *shape = mend->comparison->source.target->shape;
 	const FrameChange *change = &cursor->change;
 
 	while (list_length(*suspects) < mend->batch_size && changes_next(cursor))
@@ -77,7 +76,8 @@ skipped_mend_keys(Mend *mend, XLogRecPtr lsn)
 	int count = 1;
 
 	if (cursor == NULL || !queue_has_pieces(&cursor->manifest) ||
-		!comparison->digest.target->has_unique_key || has_out_of_line_values(comparison->relation))
+		!comparison->digest.target->has_unique_key ||
+		has_out_of_line_values(comparison->source.relation))
 		return false;
 	context = AllocSetContextCreate(CurrentMemoryContext, "skipped keys", ALLOCSET_DEFAULT_SIZES);
 	caller = MemoryContextSwitchTo(context);

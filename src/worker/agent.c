@@ -20,10 +20,12 @@
 #include "apply/conflict.h"
 #include "apply/position.h"
 #include "apply/repair.h"
+#include "apply/sequences.h"
 #include "apply/watch.h"
 #include "queue/reader.h"
 #include "sync/initialize.h"
 #include "worker/agent.h"
+#include "worker/lockstep.h"
 #include "worker/process.h"
 
 /* How long delivered changes may wait to be made durable, which frees the queue of them. */
@@ -34,7 +36,7 @@
 #define CAPTURE_POLL_MS 100
 
 /* For the hint of an error */
-static char *quoted_name = NULL;
+static char *subscription_name = NULL;
 
 static QueueExtent
 read_queue_extent(void)
@@ -48,12 +50,12 @@ read_queue_extent(void)
 }
 
 static void
-await_queued(Agent *agent, XLogRecPtr lsn)
+await_queued(Destination *destination, XLogRecPtr lsn)
 {
 	while (read_queue_extent().queued < lsn)
 	{
 		registry_request_capture(Min(lsn, GetXLogInsertEndRecPtr()), true);
-		remote_idle(agent->destination->remote, CAPTURE_POLL_MS);
+		remote_idle(destination->remote, CAPTURE_POLL_MS);
 	}
 }
 
@@ -66,7 +68,7 @@ verify_position(Agent *agent)
 	/* A crash can take the newest rows from the queue; decoding brings them back. */
 	if (Max(position->lsn, agent->last_cut) <= GetXLogInsertEndRecPtr())
 	{
-		await_queued(agent, position->lsn);
+		await_queued(agent->destination, position->lsn);
 		verdict = queue_check_position(position);
 	}
 	if (verdict == POSITION_LOST)
@@ -87,7 +89,7 @@ start_afresh(Agent *agent)
 	QueueRow start;
 
 	/* If the slot has been lost, this waits for the gap, and starts after it. */
-	await_queued(agent, end_of_wal);
+	await_queued(agent->destination, end_of_wal);
 	if (XLogRecPtrIsInvalid(trusted_head) ? !queue_read_head(&start)
 										  : !queue_read_row_at(trusted_head, &start))
 		queue_report_gap();
@@ -101,12 +103,15 @@ static void
 establish_position(Agent *agent)
 {
 	Destination *destination = agent->destination;
+	const List *articles = agent->subscription->articles;
 
 	if (agent->subscription->has_position && position_load(destination, false))
 	{
-		position_load_routes(destination);
+		position_store_outdated(destination, agent->subscription->token,
+								position_load_routes(destination));
 		agent->last_cut = initialize_last_cut(destination);
-		if (!agent->is_loader || !XLogRecPtrIsInvalid(agent->last_cut))
+		if (!agent->is_loader || list_length(initialize_unplanned_articles(destination, articles)) <
+									 list_length(articles))
 		{
 			verify_position(agent);
 			return;
@@ -160,16 +165,19 @@ agent_load(Agent *agent)
 	agent->subscription = subscription_load(my_worker->key.subscription);
 	if (agent->subscription == NULL || !agent->subscription->is_runnable)
 		return false;
-	quoted_name = quote_literal_cstr(agent->subscription->name);
+	agent->duties.agent_token = agent->subscription->token;
+	agent->duties.await_queued = await_queued;
+	subscription_name = agent->subscription->name;
 	pgstat_report_activity(STATE_RUNNING, psprintf("subscription %s", agent->subscription->name));
 	return true;
 }
 
-/* Does all that comes before delivery. */
-void
+/* Does all that comes before delivery.  Unless that is done, a fresh process must take over. */
+LoadOutcome
 agent_start(Agent *agent)
 {
 	Subscription *subscription = agent->subscription;
+	LoadOutcome outcome = LOAD_DONE;
 
 	agent->destination = destination_connect(subscription);
 	watch_destination(agent->destination);
@@ -177,6 +185,7 @@ agent_start(Agent *agent)
 	establish_position(agent);
 	if (!agent->is_loader)
 	{
+		subscription_store_version(subscription->id, remote_version(agent->destination->remote));
 		publish_position(agent->destination);
 		make_durable(agent);
 
@@ -185,16 +194,21 @@ agent_start(Agent *agent)
 	}
 	if (subscription->has_connection_error)
 		note_health(agent);
-	if (!subscription->has_position || initialize_is_needed(agent->destination, agent->is_loader))
+	if (initialize_is_needed(agent->destination, &agent->duties))
 	{
 		subscription_store_ready(subscription, false);
-		initialize_load(agent->destination, agent->is_loader);
-		agent->last_cut = initialize_last_cut(agent->destination);
+		outcome = initialize_load(agent->destination, &agent->duties);
 	}
+	if (outcome != LOAD_DONE)
+		return outcome;
+
+	agent->last_cut = initialize_last_cut(agent->destination);
+	agent->articles_read_at = GetXLogInsertEndRecPtr();
 	agent->destination->has_conflicts = true;
 	agent->applier = applier_create(agent->destination);
 	MemoryContextSwitchTo(
 		AllocSetContextCreate(CurrentMemoryContext, "step", ALLOCSET_DEFAULT_SIZES));
+	return LOAD_DONE;
 }
 
 /* Says if a fresh process should take over, for which the subscriber is between transactions. */
@@ -207,7 +221,10 @@ agent_is_outdated(Agent *agent)
 		Subscription *current = subscription_load(agent->subscription->id);
 
 		agent->destination->is_worn |=
-			current == NULL || current->names_stamp != agent->subscription->names_stamp;
+			current == NULL || current->articles_stamp > agent->subscription->articles_stamp ||
+			current->has_joins != agent->subscription->has_joins ||
+			(!agent->is_loader && current->names_stamp != agent->subscription->names_stamp);
+		sequences_note_ddl(agent->destination, PG_UINT64_MAX);
 	}
 	return agent->destination->is_worn && applier_settle(agent->applier);
 }
@@ -225,13 +242,16 @@ agent_step(Agent *agent, XLogRecPtr *shown)
 	MemoryContextReset(CurrentMemoryContext);
 	process_check_interrupts();
 	extent = read_queue_extent();
-	agent->queued = extent.queued;
 
 	/* Cuts and the delay go by a transaction's commit, so they cannot do without it. */
 	if (!agent->is_consistent || agent->subscription->apply_delay > 0)
 		extent.early_stream = 0;
 	meter_set_wait("");
-	is_busy = applier_step(agent->applier, &extent);
+	if (!agent->subscription->has_joins)
+		is_busy = applier_step(agent->applier, &extent);
+	else
+		is_busy = !lockstep_deliver(agent->applier, &extent);
+	agent->queued = extent.queued;
 	if (!is_busy || destination->position.lsn != before)
 		note_health(agent);
 	if (!agent->is_loader)
@@ -249,15 +269,17 @@ agent_sleep(Agent *agent, long timeout_ms)
 
 	if (held_until != 0)
 	{
-		meter_set_wait(psprintf("apply_delay, until %s", timestamptz_to_str(held_until)));
+		meter_set_wait(agent->applier->reader.is_held_by_delay
+						   ? psprintf("apply_delay, until %s", timestamptz_to_str(held_until))
+						   : "the tables that are being loaded, before it can run DDL");
 		timeout_ms =
 			Min(timeout_ms, TimestampDifferenceMilliseconds(GetCurrentTimestamp(), held_until));
 	}
 	else if (agent->applier->reader.is_early)
 		timeout_ms = CAPTURE_POLL_MS;
-	else if (!agent->is_consistent)
+	else if (!agent->is_ready && !agent->has_loader)
 	{
-		registry_request_capture(agent->last_cut, true);
+		registry_request_capture(Max(agent->last_cut, agent->articles_read_at), true);
 		timeout_ms = Min(timeout_ms, CAPTURE_POLL_MS);
 	}
 
@@ -266,18 +288,50 @@ agent_sleep(Agent *agent, long timeout_ms)
 		remote_idle(agent->destination->remote, timeout_ms);
 }
 
-/* Tables that have joined since the first copy are left to the loader, so that the rest flow on. */
+static bool
+are_all_streamed(const List *articles)
+{
+	ListCell *cell;
+
+	foreach(cell, articles)
+		if (!((Article *) lfirst(cell))->is_streamed)
+			return false;
+	return true;
+}
+
+/*
+ * Tables that have joined since the first copy are left to the loader, so that the rest flow on.
+ * Those that DDL has created are in the stream, unless delivery passes them by.
+ */
+static void
+review_articles(Agent *agent, XLogRecPtr shown)
+{
+	Subscription *subscription = agent->subscription;
+	List *unplanned = initialize_unplanned_articles(agent->destination, subscription->articles);
+
+	if (unplanned != NIL && shown < agent->articles_read_at && are_all_streamed(unplanned))
+		return;
+	agent->is_ready = unplanned == NIL;
+	agent->has_loader = !agent->is_ready;
+	if (agent->is_ready)
+	{
+		position_forget(agent->destination->remote, subscription->loader_token);
+		agent->destination->takes_calls_after = agent->last_cut;
+	}
+	subscription_store_loader(subscription->id,
+							  agent->is_ready ? InvalidXLogRecPtr : agent->durable_lsn);
+	subscription_store_ready(subscription, agent->is_ready);
+	registry_wake(WORKER_MANAGER);
+}
+
 static void
 become_consistent(Agent *agent)
 {
 	initialize_finish(agent->destination);
 	make_durable(agent);
-	agent->is_consistent = true;
-	agent->is_ready = initialize_unplanned_articles(agent->destination) == NIL;
-	subscription_store_loader(agent->subscription->id,
-							  agent->is_ready ? InvalidXLogRecPtr : agent->durable_lsn);
-	subscription_store_ready(agent->subscription, agent->is_ready);
-	registry_wake(WORKER_MANAGER);
+	sequences_attach(agent->destination);
+	sequences_follow_all(agent->destination);
+	agent->is_consistent = agent->destination->takes_ddl = true;
 }
 
 static long
@@ -295,6 +349,19 @@ durability_timeout(const Agent *agent)
 	return milliseconds_left(agent->durable_at, DURABILITY_INTERVAL_MS);
 }
 
+/* Those who wait for the subscriber ask for this. */
+static void
+fetch_and_sweep(Agent *agent, uint64 requests)
+{
+	Destination *destination = agent->destination;
+
+	conflict_fetch_all(destination->remote, agent->subscription->token, agent->subscription->name);
+	sequences_follow_all(destination);
+	destination->has_conflicts = false;
+	agent->conflicts_fetched_at = GetCurrentTimestamp();
+	pg_atomic_write_u64(&my_worker->agent.conflict_fetches, requests);
+}
+
 /* Does what is due between the subscriber's transactions, and tells those who wait. */
 static void
 attend(Agent *agent, XLogRecPtr shown)
@@ -303,42 +370,47 @@ attend(Agent *agent, XLogRecPtr shown)
 	AgentSignals *signals = &my_worker->agent;
 	uint64 requests = pg_atomic_read_u64(&signals->conflict_requests);
 	bool can_finish = !agent->is_consistent && shown >= agent->last_cut;
+	bool can_review = (can_finish || (agent->is_consistent && shown >= agent->articles_read_at)) &&
+					  !agent->is_ready && !agent->has_loader;
 
 	destination->has_conflicts |=
 		requests != pg_atomic_read_u64(&signals->conflict_fetches) ||
 		milliseconds_left(agent->conflicts_fetched_at, CONFLICT_INTERVAL_MS) == 0;
-	if ((can_finish || destination->has_conflicts || destination->lent_routes != NIL ||
+	if ((can_review || destination->has_conflicts || destination->lent_routes != NIL ||
 		 durability_timeout(agent) == 0) &&
 		applier_settle(agent->applier))
 	{
 		if (destination->has_conflicts)
-		{
-			conflict_fetch_all(destination->remote, agent->subscription->token,
-							   agent->subscription->name);
-			destination->has_conflicts = false;
-			agent->conflicts_fetched_at = GetCurrentTimestamp();
-			pg_atomic_write_u64(&signals->conflict_fetches, requests);
-		}
-		if (position_settle_loans(destination, shown))
-			registry_wake(WORKER_MANAGER);
+			fetch_and_sweep(agent, requests);
+		position_settle_loans(destination, shown);
 		if (can_finish)
 			become_consistent(agent);
 		else if (durability_timeout(agent) == 0)
 			make_durable(agent);
+		if (can_review)
+			review_articles(agent, shown);
 	}
+	if (destination->has_requested_checks)
+		registry_wake(WORKER_MANAGER);
+	destination->has_requested_checks = false;
 	publish_position(destination);
-	if (agent->is_ready && !destination->has_conflicts)
+
+	/* A fresh agent may find a table that this one has passed by. */
+	if (agent->is_ready && !destination->has_conflicts && !destination->is_worn)
 		pg_atomic_write_u64(&signals->synced_lsn, shown);
 	ConditionVariableBroadcast(&registry->changed);
 }
 
 /* The status of a subscription that is paused or stopped goes by this. */
 static void
-store_applied_lsn(int code, Datum destination)
+store_applied_lsn(int code, Datum argument)
 {
+	const Destination *destination = (Destination *) DatumGetPointer(argument);
+
 	AbortOutOfAnyTransaction();
-	subscription_store_applied(my_worker->key.subscription,
-							   ((Destination *) DatumGetPointer(destination))->position.lsn);
+	subscription_store_applied(my_worker->key.subscription, destination->is_holding
+																? destination->held_from
+																: destination->position.lsn);
 }
 
 static void
@@ -347,9 +419,8 @@ run_agent(void)
 	Agent agent = {0};
 	XLogRecPtr shown;
 
-	if (!agent_load(&agent))
+	if (!agent_load(&agent) || agent_start(&agent) != LOAD_DONE)
 		return;
-	agent_start(&agent);
 	before_shmem_exit(store_applied_lsn, PointerGetDatum(agent.destination));
 	while (!agent_is_outdated(&agent))
 	{
@@ -365,6 +436,8 @@ run_agent(void)
 static char *
 mending_command(const ErrorData *error)
 {
+	const char *quoted_name = quote_literal_cstr(subscription_name);
+
 	if (error->sqlerrcode == ERRCODE_HISTORY_LOST || error->sqlerrcode == ERRCODE_DATA_CORRUPTED)
 		return psprintf("SELECT replicate.reinitialize(%s);", quoted_name);
 	if (error->sqlerrcode == ERRCODE_INTEGRITY_CONSTRAINT_VIOLATION &&
@@ -379,8 +452,10 @@ agent_record_error(ErrorData *error)
 {
 	bool stops = !error_may_pass(error->sqlerrcode);
 
-	if (quoted_name == NULL || !catalog_is_installed())
+	if (subscription_name == NULL || !catalog_is_installed())
 		return;
+	if (repair_stopping_conflict.kind != NULL)
+		conflict_record_here(subscription_name, &repair_stopping_conflict);
 	subscription_store_error(my_worker->key.subscription, error,
 							 stops ? mending_command(error) : NULL, &repair_fault_place);
 	if (stops)

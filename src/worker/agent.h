@@ -6,6 +6,7 @@
 #define REPLICATE_AGENT_H
 
 #include "apply/applier.h"
+#include "sync/initialize.h"
 
 typedef struct Agent
 {
@@ -13,6 +14,9 @@ typedef struct Agent
 	Destination *destination;
 	Applier *applier;
 	bool is_loader;
+	LoadDuties duties;
+	XLogRecPtr articles_read_at; /* the stream has brought its articles once it is past this */
+	bool has_loader;
 	XLogRecPtr queued; /* as last seen */
 	XLogRecPtr last_cut;
 	bool is_consistent; /* delivery is past the last cut, and the schema is complete */
@@ -23,7 +27,7 @@ typedef struct Agent
 } Agent;
 
 extern bool agent_load(Agent *agent);
-extern void agent_start(Agent *agent);
+extern LoadOutcome agent_start(Agent *agent);
 extern bool agent_step(Agent *agent, XLogRecPtr *shown);
 extern void agent_sleep(Agent *agent, long timeout_ms);
 extern bool agent_is_outdated(Agent *agent);

@@ -22,7 +22,10 @@
 #include "utils/memutils.h"
 #include "utils/snapmgr.h"
 
+#include "apply/join.h"
+#include "apply/owner.h"
 #include "apply/position.h"
+#include "apply/sequences.h"
 #include "catalog/role.h"
 #include "queue/reader.h"
 #include "sync/condition.h"
@@ -31,6 +34,7 @@
 #include "worker/audit.h"
 #include "worker/await.h"
 #include "worker/hooks.h"
+#include "worker/lockstep.h"
 
 static XLogRecPtr
 queue_head(void)
@@ -51,7 +55,8 @@ catch_up(Audit *audit, XLogRecPtr lsn, Oid locked_table)
 	if (audit->applier == NULL)
 		return false;
 	extent.head = queue_head();
-	while (applier_step(audit->applier, &extent))
+	while (audit->subscription->has_joins ? !lockstep_deliver(audit->applier, &extent)
+										  : applier_step(audit->applier, &extent))
 		CHECK_FOR_INTERRUPTS();
 	return audit->applier->reader.held_until == 0;
 }
@@ -111,14 +116,17 @@ align(Audit *audit, Destination *destination, Oid relid)
 		if (holds)
 			remote_run(destination->remote, "BEGIN");
 		else
-			compare_begin_reading(destination, relid);
+			compare_begin_reading(destination, destination_route(destination, relid)->target);
 		read_position(audit, destination, holds);
 		if (!is_delivered || destination->position.lsn < head)
 			require_nothing_pending(audit, &cut, relid, &destination->position);
 		aligned = cut_extend(snapshot, &cut, head, destination->position.lsn);
 		UnregisterSnapshot(snapshot);
 		if (aligned == NULL)
-			remote_run(destination->remote, "ROLLBACK");
+		{
+			destination_roll_back(destination, NULL);
+			destination_finish_or_raise(destination);
+		}
 	}
 	return aligned;
 }
@@ -156,6 +164,12 @@ audit_table(void *argument)
 	Views views = {.destination = audit->reader};
 
 	error_context_stack = &place;
+
+	/* DDL that came before our lock must be there, and the parents of a join filter must stay. */
+	if (audit->subscription->has_joins)
+		cut_lock_tables(join_tables(audit->subscription));
+	catch_up(audit, GetXLogInsertEndRecPtr(), table->relid);
+	destination_forget_targets(audit->reader, destination_route(audit->reader, table->relid));
 	initialize_target(audit->reader, relation);
 	views.snapshot = align(audit, audit->reader, table->relid);
 	table->visit(audit,
@@ -180,6 +194,8 @@ take_over_delivery(Audit *audit)
 	position_load_routes(audit->writer);
 	foreach(cell, audit->request.relids)
 		destination_route(audit->writer, lfirst_oid(cell))->repairs_conflicts = true;
+	audit->writer->takes_ddl = true;
+	sequences_attach(audit->writer);
 	audit->applier = applier_create(audit->writer);
 }
 
@@ -207,9 +223,9 @@ check_table(const Audit *audit, Oid relid, Node *condition)
 				errhint("Try again."));
 	target = initialize_target(audit->reader, relation);
 	if (condition != NULL)
-		remote_run(audit->reader->remote,
-				   psprintf("SELECT FROM %s t WHERE %s LIMIT 0", target->relation,
-							condition_to_sql(condition, relid)));
+		owner_query(audit->reader, target,
+					psprintf("SELECT FROM %s t WHERE %s LIMIT 0", target->relation,
+							 condition_to_sql(condition, relid)));
 	table_close(relation, AccessShareLock);
 }
 
@@ -268,13 +284,13 @@ audit_tables(Audit *audit, AuditVisitor visit, void *argument)
 		elog(ERROR, "subscription %d does not exist", request->subscription);
 	audit->reader = connect_to_subscriber(audit, time_zone);
 	audit->writer = request->writes ? connect_to_subscriber(audit, time_zone) : NULL;
-	foreach(cell, request->relids)
-		check_table(audit, lfirst_oid(cell), list_nth(conditions, foreach_current_index(cell)));
 	if (request->delivers)
 	{
 		take_over_delivery(audit);
 		catch_up(audit, GetXLogInsertEndRecPtr(), InvalidOid);
 	}
+	foreach(cell, request->relids)
+		check_table(audit, lfirst_oid(cell), list_nth(conditions, foreach_current_index(cell)));
 
 	MemoryContextSwitchTo(table_context);
 	foreach(cell, request->relids)

@@ -136,7 +136,7 @@ await_delivery(int32 subscription, XLogRecPtr lsn, Oid locked_table)
 	return await(subscription, lsn, DT_NOEND, true, locked_table);
 }
 
-/* Has the agent, if there is one, fetch the subscriber's conflict records. */
+/* Has the agent, if there is one, fetch the subscriber's conflict records and set its sequences. */
 void
 await_conflicts(int32 subscription)
 {

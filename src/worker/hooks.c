@@ -20,6 +20,8 @@
 #include "utils/acl.h"
 #include "utils/memutils.h"
 
+#include "capture/call.h"
+#include "capture/ddl.h"
 #include "catalog/query.h"
 #include "compat.h"
 #include "worker/hooks.h"
@@ -128,6 +130,8 @@ on_object_access(ObjectAccessType access, Oid class_id, Oid object, int sub_id, 
 		next_access_hook(access, class_id, object, sub_id, argument);
 	if (access != OAT_DROP)
 		return;
+	if (sub_id == 0)
+		ddl_note_drop(class_id, object);
 	if (class_id == DatabaseRelationId && object != MyDatabaseId)
 	{
 		database_being_dropped = object;
@@ -185,23 +189,60 @@ database_needed_alone(const Node *statement)
 	return OidIsValid(database) && owns_database(database) ? database : InvalidOid;
 }
 
+/* It makes a table without firing an event trigger, so the manager has to find that. */
+static bool
+explains_creation(const Node *statement)
+{
+	const Query *query = IsA(statement, ExplainStmt)
+							 ? (const Query *) ((const ExplainStmt *) statement)->query
+							 : NULL;
+
+	return query != NULL && IsA(query, Query) && query->utilityStmt != NULL &&
+		   IsA(query->utilityStmt, CreateTableAsStmt);
+}
+
 /*
- * Workers would hold up these statements or deadlock with them.  After DROP EXTENSION, the next
+ * Workers would hold up some statements or deadlock with them.  After DROP EXTENSION, the next
  * manager removes the slot.
  */
 static void
-on_utility(PlannedStmt *plan, const char *query, bool read_only_tree, ProcessUtilityContext context,
-		   ParamListInfo parameters, QueryEnvironment *environment, DestReceiver *receiver,
-		   QueryCompletion *completion)
+prepare_workers_for(const Node *statement)
 {
-	const Node *statement = plan->utilityStmt;
 	Oid database =
 		drops_extension(statement) && superuser() ? MyDatabaseId : database_needed_alone(statement);
 
 	if (OidIsValid(database))
 		stop_until_end_of_transaction(database);
-	(next_utility_hook ? next_utility_hook : standard_ProcessUtility)(
-		plan, query, read_only_tree, context, parameters, environment, receiver, completion);
+	wakes_workers |= explains_creation(statement);
+}
+
+static void
+on_utility(PlannedStmt *plan, const char *query, bool read_only_tree, ProcessUtilityContext context,
+		   ParamListInfo parameters, QueryEnvironment *environment, DestReceiver *receiver,
+		   QueryCompletion *completion)
+{
+	PlannedStmt *to_run = plan;
+	volatile bool succeeded = false;
+	DdlStatement *ddl;
+	List *call_publications;
+
+	prepare_workers_for(plan->utilityStmt);
+	call_publications = IsA(plan->utilityStmt, CallStmt) ? call_begin(&to_run, parameters) : NIL;
+	ddl = context != PROCESS_UTILITY_SUBCOMMAND ? ddl_begin(plan, query) : NULL;
+	PG_TRY();
+	{
+		(next_utility_hook ? next_utility_hook : standard_ProcessUtility)(
+			to_run, query, read_only_tree, context, parameters, environment, receiver, completion);
+		succeeded = true;
+	}
+	PG_FINALLY();
+	{
+		if (ddl != NULL)
+			ddl_end(ddl);
+		if (call_publications != NIL)
+			call_end(call_publications, succeeded);
+	}
+	PG_END_TRY();
 }
 
 void

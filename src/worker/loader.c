@@ -5,47 +5,73 @@
  * It is an agent for the new tables alone, with a position of its own on the subscriber.  Once it
  * has loaded them and got at least as far as the agent, it hands them over in one transaction,
  * which also keeps that agent from committing again.  The next agent delivers all the tables.
+ *
+ * Neither runs DDL that is newer than the schema of the load, so they meet before it.
  */
 #include "postgres.h"
 
 #include "miscadmin.h"
 #include "utils/memutils.h"
+#include "utils/timestamp.h"
 
 #include "apply/conflict.h"
 #include "apply/position.h"
+#include "sync/cut.h"
 #include "sync/initialize.h"
 #include "worker/agent.h"
 #include "worker/process.h"
 
 #define HANDOVER_RETRY_MS 10
 
-static List *
-find_new_articles(Subscription *subscription)
-{
-	MemoryContext context =
-		AllocSetContextCreate(CurrentMemoryContext, "survey", ALLOCSET_DEFAULT_SIZES);
-	MemoryContext caller = MemoryContextSwitchTo(context);
-	Destination *destination = destination_connect(subscription);
-	List *articles;
+/* The tables stay locked while the agent is waited for, so after this the loader starts over. */
+#define AGENT_PATIENCE_MS 5000
 
-	position_load_routes(destination);
-	MemoryContextSwitchTo(caller);
-	articles = initialize_unplanned_articles(destination);
-	MemoryContextDelete(context);
-	return articles;
+/* The subscription as the agent has it, and a session to see where that stands. */
+static Subscription agent_subscription;
+static Destination *survey = NULL;
+
+/* What the subscriber has from us already is mended, and takes no rows from the agent meanwhile. */
+static List *
+choose_articles(Destination *destination, const List *articles)
+{
+	List *chosen;
+	ListCell *cell;
+
+	agent_subscription.articles = unconstify(List *, articles);
+	destination_reset_routes(survey);
+	position_store_outdated(destination, agent_subscription.token, position_load_routes(survey));
+	chosen = initialize_unplanned_articles(survey, articles);
+	foreach(cell, chosen)
+	{
+		Article *article = lfirst(cell);
+
+		article->may_have_rows |= destination_route(survey, article->relid)->is_present;
+	}
+	return chosen;
+}
+
+static bool
+await_agent(Destination *destination, XLogRecPtr lsn)
+{
+	TimestampTz start = GetCurrentTimestamp();
+
+	while (position_load(survey, false) &&
+		   cut_has_ddl(agent_subscription.publication, survey->position.lsn, lsn))
+	{
+		if (TimestampDifferenceExceeds(start, GetCurrentTimestamp(), AGENT_PATIENCE_MS))
+			return false;
+		remote_idle(destination->remote, HANDOVER_RETRY_MS);
+	}
+	return true;
 }
 
 /* Returns false if the articles have changed meanwhile. */
 static bool
-load_and_hand_over(Agent *agent)
+catch_up_and_hand_over(Agent *agent)
 {
 	Subscription *subscription = agent->subscription;
-	const char *agent_token = subscription->token;
 	XLogRecPtr shown;
 
-	subscription->token = subscription->loader_token;
-	subscription->apply_delay = 0;
-	agent_start(agent);
 	while (!agent_is_outdated(agent))
 	{
 		bool is_busy = agent_step(agent, &shown);
@@ -53,7 +79,7 @@ load_and_hand_over(Agent *agent)
 		if (shown >= agent->last_cut && applier_settle(agent->applier))
 		{
 			conflict_fetch_all(agent->destination->remote, subscription->token, subscription->name);
-			if (position_hand_over(agent->destination, agent_token))
+			if (position_hand_over(agent->destination, agent_subscription.token))
 				return true;
 		}
 		if (!is_busy)
@@ -65,14 +91,25 @@ load_and_hand_over(Agent *agent)
 static void
 run_loader(void)
 {
-	Agent agent = {.is_loader = true};
+	Agent agent = {.is_loader = true,
+				   .duties = {.choose = choose_articles, .await_agent = await_agent}};
+	Subscription *subscription;
+	LoadOutcome outcome = LOAD_DONE;
 
 	if (!agent_load(&agent))
 		return;
-	agent.subscription->articles = find_new_articles(agent.subscription);
-	if (agent.subscription->articles != NIL && !load_and_hand_over(&agent))
-		return;
-	registry_restart((WorkerKey){MyDatabaseId, WORKER_AGENT, agent.subscription->id});
+	subscription = agent.subscription;
+	agent_subscription = *subscription;
+	survey = destination_connect(&agent_subscription);
+	subscription->token = subscription->loader_token;
+	subscription->apply_delay = 0;
+	subscription->articles = choose_articles(survey, subscription->articles);
+	if (subscription->articles != NIL)
+		outcome = agent_start(&agent);
+	if (outcome == LOAD_RETRY)
+		registry_note_health();
+	else if (agent.applier == NULL || catch_up_and_hand_over(&agent))
+		registry_restart((WorkerKey){MyDatabaseId, WORKER_AGENT, subscription->id});
 }
 
 void

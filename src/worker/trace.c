@@ -13,6 +13,7 @@
 #include "replication/origin.h"
 #include "utils/timestamp.h"
 
+#include "capture/marks.h"
 #include "catalog/query.h"
 #include "wait_event.h"
 #include "worker/registry.h"
@@ -26,6 +27,7 @@ trace_commit_token(void)
 {
 	TraceSignals *signals = &my_worker->trace;
 	uint64 requests;
+	bool began;
 
 	LWLockAcquire(registry->lock, LW_SHARED);
 	requests = signals->requests;
@@ -34,7 +36,9 @@ trace_commit_token(void)
 		return;
 
 	replorigin_session_origin = InvalidRepOriginId;
-	catalog_query("SELECT replicate.mark_origin(0)", NO_PARAMETERS);
+	began = catalog_begin();
+	marks_write(MARK_TRACE, 0);
+	catalog_end(began);
 	replorigin_session_origin = DoNotReplicateId;
 
 	LWLockAcquire(registry->lock, LW_EXCLUSIVE);

@@ -14,6 +14,7 @@ CREATE TYPE replicate.script_object AS (
     acl aclitem[],
     guard text,
     refusal text,       -- why it cannot be scripted, as a sentence
+    runs_as text,               -- the quoted role that must create it, as that may run its code
     needs bigint[],
     parts bigint[]
 );
@@ -259,6 +260,50 @@ BEGIN
 END
 $$;
 
+-- The quoted name of a role whose code must not run with the rights of the one that we connect as.
+CREATE FUNCTION replicate.script_lesser_role(role oid) RETURNS text LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN (SELECT quote_ident(rolname) FROM pg_authid WHERE oid = role AND NOT rolsuper AND rolname <> 'pg_database_owner');
+END
+$$;
+
+-- The parser runs a domain's checks on literals, and the planner calls immutable functions.
+CREATE FUNCTION replicate.script_has_code(needs bigint[]) RETURNS boolean LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN EXISTS (SELECT FROM unnest(needs) need WHERE CASE replicate.script_class(need)
+        WHEN 'pg_type'::regclass THEN (SELECT typtype <> 'e' FROM pg_type WHERE oid = replicate.script_oid(need))
+        ELSE replicate.script_class(need) IN ('pg_proc'::regclass, 'pg_operator'::regclass) END);
+END
+$$;
+
+CREATE FUNCTION replicate.script_owner_of(o replicate.script_object) RETURNS oid LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN coalesce(o.owner, CASE replicate.script_class(o.parent)
+        WHEN 'pg_class'::regclass THEN (SELECT relowner FROM pg_class WHERE oid = replicate.script_oid(o.parent))
+        WHEN 'pg_type'::regclass THEN (SELECT typowner FROM pg_type WHERE oid = replicate.script_oid(o.parent)) END);
+END
+$$;
+
+CREATE FUNCTION replicate.script_schema_of(o replicate.script_object) RETURNS text LANGUAGE sql STABLE
+    RETURN coalesce((o).schema, (pg_identify_object(replicate.script_class((o).parent), replicate.script_oid((o).parent), 0)).schema);
+
+-- Checking a foreign key plans a query on both tables.  A trigger's function is not called.
+CREATE FUNCTION replicate.script_runs_as(o replicate.script_object) RETURNS text LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    role text := replicate.script_lesser_role(replicate.script_owner_of(o));
+BEGIN
+    IF role IS NULL OR o.kind IN ('operator', 'aggregate')
+        OR o.kind = 'trigger' AND (SELECT tgqual IS NULL FROM pg_trigger WHERE oid = o.id)
+    THEN
+        RETURN NULL;
+    ELSIF o.kind = 'foreign key' THEN
+        RETURN (SELECT role FROM pg_constraint k JOIN pg_class c ON c.oid = k.confrelid
+                 WHERE k.oid = o.id AND c.relowner = replicate.script_owner_of(o));
+    END IF;
+    RETURN CASE WHEN replicate.script_has_code(o.needs) THEN role END;
+END
+$$;
+
 CREATE FUNCTION replicate.script_describe(key bigint, server_version int,
                                           OUT o replicate.script_object)
 LANGUAGE plpgsql STABLE AS $$
@@ -289,6 +334,7 @@ BEGIN
                                             replicate.script_oid(o.parent))
             || array_remove(o.needs, o.parent);
     END IF;
+    o.runs_as := replicate.script_runs_as(o);
     IF o.kind IN ('table', 'view', 'materialized view', 'type') THEN
         o.parts := replicate.script_parts(class, o.id, server_version);
     END IF;

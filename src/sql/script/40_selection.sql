@@ -38,7 +38,7 @@ END
 $$;
 
 -- A set of tables with the foreign keys among them.  Partitions inherit their parents'.
-CREATE FUNCTION replicate.script_with_foreign_keys(whole jsonb, server_version int) RETURNS bigint[]
+CREATE FUNCTION replicate.script_with_foreign_keys(whole jsonb, server_version int, publication int) RETURNS bigint[]
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
     RETURN ARRAY(
@@ -50,7 +50,8 @@ BEGIN
         WHERE k.contype = 'f' AND k.conparentid = 0
           AND whole ? replicate.script_key('pg_class', k.conrelid)::text
           AND whole ? replicate.script_key('pg_class', k.confrelid)::text
-          AND (server_version >= 180000 OR NOT to_jsonb(k) @> '{"conenforced": false}'));
+          AND (server_version >= 180000 OR NOT to_jsonb(k) @> '{"conenforced": false}')
+           AND (publication IS NULL OR NOT replicate.options_break_key(publication, k)));
 END
 $$;
 
@@ -73,13 +74,15 @@ BEGIN
 END
 $$;
 
--- Describes the roots, and their needs and parts at any depth.
-CREATE FUNCTION replicate.script_explore(roots bigint[], server_version int)
+-- Describes the roots, and their needs and parts at any depth, except for what a subscriber has:
+-- the keys in "present" and, given a publication, its tables.
+CREATE FUNCTION replicate.script_explore(
+    roots bigint[], server_version int, publication int DEFAULT NULL, present bigint[] DEFAULT '{}')
 RETURNS replicate.script_object[]
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
     objects replicate.script_object[] := '{}';
-    seen bigint[] := '{}';
+    seen bigint[] := present;
     frontier bigint[] := roots;
     key bigint;
     o replicate.script_object;
@@ -92,6 +95,10 @@ BEGIN
         seen := seen || frontier;
         linked := '{}';
         FOREACH key IN ARRAY frontier LOOP
+            IF publication IS NOT NULL THEN
+                CONTINUE WHEN key <> ALL (roots) AND replicate.is_table(key)
+                              AND replicate.has_as_is(publication, replicate.script_oid(key));
+            END IF;
             o := replicate.script_describe(key, server_version);
             objects := array_append(objects, o);
             FOREACH link IN ARRAY o.needs || o.parts LOOP
@@ -101,6 +108,37 @@ BEGIN
         frontier := linked;
     END LOOP;
     RETURN objects;
+END
+$$;
+
+-- Their definitions would give away what a column list withholds, under a name that is not theirs.
+CREATE FUNCTION replicate.script_refuse_copies(objects replicate.script_object[], publication int)
+RETURNS replicate.script_object[] LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    marked replicate.script_object[] := '{}';
+    o replicate.script_object;
+BEGIN
+    IF NOT EXISTS (SELECT FROM replicate.article_settings WHERE publication_id = publication) THEN
+        RETURN objects;
+    END IF;
+    FOREACH o IN ARRAY objects LOOP
+        IF o.kind = 'table' AND replicate.is_reshaping((replicate.settings_of(publication, o.id)).options) THEN
+            o.refusal := 'It is published with a target or a column list.';
+        END IF;
+        marked := array_append(marked, o);
+    END LOOP;
+    RETURN marked;
+END
+$$;
+
+-- What a publication's copies need, and its articles that have no rows.
+CREATE FUNCTION replicate.script_further_roots(publication int, OUT required bigint[], OUT optional bigint[])
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    required := ARRAY(SELECT unnest(replicate.copy_needs(relid, layout)) FROM replicate.article_layouts
+                       WHERE publication_id = publication);
+    optional := ARRAY(SELECT replicate.script_key(classid, objid) FROM replicate.publication_objects
+                       WHERE publication_id = publication AND is_listed);
 END
 $$;
 
@@ -168,14 +206,15 @@ RETURN ARRAY(
  * The objects to script: all that the tables require, and whatever else in the
  * schemas relies on nothing refused or unpublished.
  */
-CREATE FUNCTION replicate.script_select(tables oid[], schemas oid[], server_version int)
+CREATE FUNCTION replicate.script_select(tables oid[], schemas oid[], server_version int, publication int)
 RETURNS replicate.script_object[]
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
     published jsonb := replicate.script_set(replicate.script_whole_tables(tables, '{}'));
     whole jsonb := replicate.script_set(replicate.script_whole_tables(tables, schemas));
-    roots bigint[] := replicate.script_with_foreign_keys(published, server_version);
-    optional bigint[] := replicate.script_with_foreign_keys(whole, server_version)
+    further record := replicate.script_further_roots(publication);
+    roots bigint[] := replicate.script_with_foreign_keys(published, server_version, publication) || further.required;
+    optional bigint[] := replicate.script_with_foreign_keys(whole, server_version, publication) || further.optional
         || replicate.script_schema_contents(schemas);
     casts bigint[] := ARRAY(
         SELECT replicate.script_key('pg_cast', c.oid) FROM pg_cast c
@@ -183,7 +222,8 @@ DECLARE
             replicate.script_creator('pg_cast', c.oid) = replicate.script_key('pg_cast', c.oid)
         END);
     objects replicate.script_object[] :=
-        replicate.script_explore(roots || optional || casts, server_version);
+        replicate.script_refuse_copies(
+        replicate.script_explore(roots || optional || casts, server_version), publication);
     links jsonb := replicate.script_links(objects);
     chosen jsonb := replicate.script_set(replicate.script_reach(roots, links));
     unfit jsonb;

@@ -30,6 +30,11 @@ LANGUAGE sql STABLE
 RETURN (SELECT pg_get_expr(adbin, adrelid) FROM pg_catalog.pg_attrdef
         WHERE adrelid = relation AND adnum = column_number);
 
+CREATE FUNCTION replicate.script_generation(a pg_catalog.pg_attribute, expression text, server_version int)
+RETURNS text LANGUAGE sql IMMUTABLE
+    RETURN 'GENERATED ALWAYS AS (' || expression || ') '
+           || CASE WHEN (a).attgenerated = 'v' AND server_version >= 180000 THEN 'VIRTUAL' ELSE 'STORED' END;
+
 CREATE FUNCTION replicate.script_column(a pg_catalog.pg_attribute, parents oid[],
                                         server_version int) RETURNS text
 LANGUAGE plpgsql STABLE AS $$
@@ -47,9 +52,7 @@ BEGIN
     END IF;
     RETURN concat_ws(' ', quote_ident(a.attname),
         replicate.script_declared_type(a.atttypid, a.atttypmod, a.attcollation),
-        'GENERATED ALWAYS AS (' || expression || ') '
-            || CASE WHEN a.attgenerated = 'v' AND server_version >= 180000 THEN 'VIRTUAL'
-                    ELSE 'STORED' END,
+        replicate.script_generation(a, expression, server_version),
         CASE WHEN NOT replicate.script_names_not_null(server_version)
                   AND replicate.script_is_not_null(a) THEN 'NOT NULL' END);
 END

@@ -128,12 +128,14 @@ BEGIN
 END
 $$;
 
+CREATE FUNCTION replicate.script_privilege_keyword(kind text) RETURNS text LANGUAGE sql IMMUTABLE
+    RETURN CASE WHEN kind IN ('view', 'materialized view') THEN 'TABLE' ELSE replicate.script_keyword(kind) END;
+
 CREATE FUNCTION replicate.script_privileges(o replicate.script_object, server_version int)
 RETURNS text[]
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
-    keyword text := CASE WHEN o.kind IN ('view', 'materialized view') THEN 'TABLE'
-                         ELSE replicate.script_keyword(o.kind) END;
+    keyword text := replicate.script_privilege_keyword(o.kind);
     target text := keyword || ' ' || o.identity;
     code "char" := CASE keyword WHEN 'TABLE' THEN 'r' WHEN 'SEQUENCE' THEN 's' WHEN 'TYPE' THEN 'T'
                                 WHEN 'ROUTINE' THEN 'f' WHEN 'SCHEMA' THEN 'n' END;

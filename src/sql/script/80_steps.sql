@@ -2,12 +2,15 @@
  * Scripting the subscriber's schema: the steps and their order.
  */
 
-CREATE TYPE replicate.script_step AS (phase text, object text, guard text, statement text);
+CREATE TYPE replicate.script_step AS (
+    phase text, object text, guard text, statement text,
+    role text,                  -- quoted; NULL for the connected one
+    schemas text[]);            -- in which that role needs rights
 
 CREATE FUNCTION replicate.script_steps(phase text, object text, guard text, statements text[])
 RETURNS SETOF replicate.script_step
 LANGUAGE sql IMMUTABLE AS $$
-    SELECT phase, object, guard, s FROM pg_catalog.unnest(statements) s WHERE s IS NOT NULL
+    SELECT phase, object, guard, s, NULL, NULL::text[] FROM pg_catalog.unnest(statements) s WHERE s IS NOT NULL
 $$;
 
 -- Creates an object.  "placeholder" says that a view and its query are apart in the script.
@@ -62,32 +65,32 @@ END
 $$;
 
 -- Creates an object with its comment, its owner and, unless it is a relation, its privileges.
-CREATE FUNCTION replicate.script_statements(o replicate.script_object, placeholder boolean,
-                                            server_version int) RETURNS text[]
+CREATE FUNCTION replicate.script_statements(o replicate.script_object, placeholder boolean, server_version int,
+                                            OUT creating text[], OUT following text[])
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
     comment text := replicate.script_comment(o.key, o.kind, o.identity);
-    statements text[];
 BEGIN
     IF o.kind = 'policy' THEN
-        RETURN replicate.script_policy(o.id, comment);
+        creating := replicate.script_policy(o.id, comment);
+        RETURN;
     END IF;
 
     -- An extension brings its own comment.
-    statements := replicate.script_create(o, placeholder, server_version)
-        || CASE WHEN o.kind NOT IN ('extension', 'view query') THEN comment END
-        || replicate.script_owner(o, server_version);
+    creating := replicate.script_create(o, placeholder, server_version);
+    following := ARRAY[CASE WHEN o.kind NOT IN ('extension', 'view query') THEN comment END,
+                       replicate.script_owner(o, server_version)];
     IF o.acl IS NOT NULL AND replicate.script_class(o.key) <> 'pg_class'::regclass THEN
-        statements := statements || replicate.script_privileges(o, server_version);
+        following := following || replicate.script_privileges(o, server_version);
     END IF;
 
     -- Steps commit apart, and nobody may call this while the connected role owns it.
     IF o.kind IN ('function', 'procedure') THEN
         IF (SELECT prosecdef FROM pg_proc WHERE oid = o.id) THEN
-            RETURN ARRAY[replicate.script_block(replicate.script_execute(statements))];
+            creating := ARRAY[replicate.script_block(replicate.script_execute(creating || following))];
+            following := NULL;
         END IF;
     END IF;
-    RETURN statements;
 END
 $$;
 
@@ -109,6 +112,7 @@ DECLARE
     o replicate.script_object;
     previous bigint;
     phase text;
+    statements record;
     statement text;
 BEGIN
     SELECT array_agg(r.x), array_agg((r.x).key), jsonb_object_agg((r.x).key, (r.x).needs),
@@ -132,14 +136,15 @@ BEGIN
                 DETAIL = 'It depends on itself through other objects.',
                 HINT = 'Break the cycle, or leave the objects out of the publication.';
         END IF;
-        FOREACH statement IN ARRAY array_remove(replicate.script_statements(o,
-            CASE o.kind
-                WHEN 'view' THEN (objects[place.next]).kind <> 'view query'
-                                 OR (objects[place.next]).parent <> o.key
-                WHEN 'view query' THEN previous <> o.parent
-            END, server_version), NULL)
-        LOOP
-            RETURN NEXT (phase, o.label, o.guard, statement);
+        statements := replicate.script_statements(o, CASE o.kind
+            WHEN 'view' THEN (objects[place.next]).kind <> 'view query' OR (objects[place.next]).parent <> o.key
+            WHEN 'view query' THEN previous <> o.parent END, server_version);
+        FOREACH statement IN ARRAY array_remove(statements.creating, NULL) LOOP
+            RETURN NEXT (phase, o.label, o.guard, statement, o.runs_as,
+                         CASE WHEN o.runs_as IS NOT NULL THEN ARRAY[replicate.script_schema_of(o)] END);
+        END LOOP;
+        FOREACH statement IN ARRAY coalesce(array_remove(statements.following, NULL), '{}') LOOP
+            RETURN NEXT (phase, o.label, o.guard, statement, NULL::text, NULL::text[]);
         END LOOP;
         previous := o.key;
     END LOOP;
@@ -158,7 +163,7 @@ BEGIN
     SELECT 'define', 'role ' || g.owner::regrole,
            format('NOT %s AND (%s)', replicate.script_can_act_as(g.owner, server_version),
                   string_agg(g.guard, ' OR ')),
-           replicate.script_role(g.owner, server_version)
+           replicate.script_role(g.owner, server_version), NULL, NULL::text[]
     FROM (SELECT o.owner, o.guard, row_number() OVER (ORDER BY o.owner, o.key) / 100 AS batch
           FROM unnest(objects) o
           WHERE NOT replicate.script_owner_is_optional(o.owner, o.kind)) g
@@ -177,8 +182,8 @@ DECLARE
 BEGIN
     RETURN QUERY
     SELECT 'define', o.label, o.guard || ' AND ' || (guards ->> c.relation::text),
-           format('ALTER SEQUENCE %s OWNED BY %s.%I', o.identity, c.relation::regclass,
-                  c.column_name)
+           format('ALTER SEQUENCE %s OWNED BY %s.%I', o.identity, c.relation::regclass, c.column_name),
+               NULL, NULL::text[]
     FROM unnest(objects) o,
          LATERAL (SELECT * FROM replicate.script_sequence_column(o.id) OFFSET 0) c
     WHERE o.kind = 'sequence' AND guards ? c.relation::text
@@ -195,7 +200,13 @@ RETURNS SETOF replicate.script_step
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
     RETURN QUERY
-    SELECT s.phase, o.label, o.guard, s.statement
+    SELECT s.phase, o.label, o.guard, s.statement,
+               -- Attaching evaluates the keys of the partitioned tables above.
+               CASE WHEN s.phase = 'finish' AND EXISTS (
+                   SELECT FROM pg_partition_ancestors(o.id) a JOIN pg_class p ON p.oid = a.relid
+                    WHERE p.oid <> o.id AND p.relowner = o.owner
+                      AND replicate.script_has_code(replicate.script_needs('pg_class', p.oid, 'table')))
+               THEN replicate.script_lesser_role(o.owner) END, ARRAY[o.schema]
     FROM unnest(objects) o,
          LATERAL (SELECT relreplident, pg_get_expr(relpartbound, oid) AS bound
                   FROM pg_class WHERE oid = o.id OFFSET 0) c,
@@ -274,8 +285,16 @@ BEGIN
         o := objects[item];
         IF o.kind = 'materialized view' AND NOT unpopulated ? o.key::text THEN
             RETURN NEXT ('finish'::text, o.label, o.guard,
-                         replicate.script_refresh(o.identity, server_version));
+                         replicate.script_refresh(o.identity, server_version),
+                         NULL::text, NULL::text[]);
         END IF;
     END LOOP;
 END
+$$;
+
+-- These run only if a load has to be given up: see sync/initialize.c.
+CREATE FUNCTION replicate.script_undo_steps(objects replicate.script_object[])
+RETURNS SETOF replicate.script_step LANGUAGE sql STABLE AS $$
+    SELECT 'undo', o.label, o.guard, pg_catalog.format('DROP TABLE IF EXISTS %s CASCADE', o.identity), NULL, NULL::text[]
+      FROM pg_catalog.unnest(objects) o WHERE o.kind = 'table'
 $$;

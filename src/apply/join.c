@@ -1,0 +1,273 @@
+/*
+ * join.c
+ *	  Decides by a parent table which rows are published.
+ *
+ * A change does not say what its row's parent was like, so parents are looked up in one snapshot,
+ *and all changes up to that snapshot are delivered as one transaction (see worker/lockstep.c).
+ *Where the snapshot misjudges a change, the parent has changed since.  The keys of such parents are
+ *noted here, and their children are moved before the commit.
+ */
+#include "postgres.h"
+
+#include "executor/spi.h"
+#include "utils/builtins.h"
+#include "utils/json.h"
+#include "utils/memutils.h"
+#include "utils/snapmgr.h"
+
+#include "apply/join.h"
+#include "catalog/role.h"
+
+/* Past this, all children are moved. */
+#define MOST_KEY_BYTES (1024 * 1024)
+
+/* One end of a link, in one table that has rows. */
+typedef struct JoinEnd
+{
+	JoinLink *link;
+	List *attnums;
+
+	/* At the child's end */
+	char *probe; /* selects a row if the parent with the key $1, a JSON array, is published */
+	Oid role;
+	SPIPlanPtr plan;
+	char *last_key;
+	bool last_answer;
+} JoinEnd;
+
+typedef struct JoinTable
+{
+	Oid relid;
+	JoinEnd *to_parent;
+	List *to_children;
+} JoinTable;
+
+struct Joins
+{
+	MemoryContext context;
+	Snapshot snapshot;
+	HTAB *tables;
+	List *links;
+	List *probes; /* of JoinEnd */
+};
+
+static Rows *
+load_ends(const Subscription *subscription)
+{
+	return catalog_query(
+		"SELECT * FROM replicate.join_ends($1::int, $2::jsonb) ORDER BY child",
+		PARAMETERS(integer_to_text(subscription->publication), subscription->parameters));
+}
+
+/* Returns the OIDs of the tables at both ends of the links. */
+List *
+join_tables(const Subscription *subscription)
+{
+	Rows *rows = catalog_query("SELECT replicate.joined_tables($1::int) AS relid",
+							   PARAMETERS(integer_to_text(subscription->publication)));
+	List *relids = NIL;
+
+	for (int row = 0; row < rows->count; row++)
+		relids = lappend_oid(relids, (Oid) rows_integer(rows, row, "relid"));
+	return relids;
+}
+
+static void
+add_end(Joins *joins, const Rows *rows, int row)
+{
+	Oid relid = (Oid) rows_integer(rows, row, "relid");
+	JoinEnd *end = palloc0(sizeof(JoinEnd));
+	bool found;
+	JoinTable *table = hash_search(joins->tables, &relid, HASH_ENTER, &found);
+
+	if (!found)
+		*table = (JoinTable){relid};
+	end->link = llast(joins->links);
+	for (char *rest = rows_text(rows, row, "attnums"); *rest != '}';)
+		end->attnums = lappend_int(end->attnums, (int) strtol(rest + 1, &rest, 10));
+	end->probe = rows_text(rows, row, "probe");
+	end->role = (Oid) rows_integer(rows, row, "role");
+	if (end->probe != NULL)
+		table->to_parent = end;
+	else
+		table->to_children = lappend(table->to_children, end);
+}
+
+/* The caller has locked the tables, and keeps its transaction open until join_end(). */
+Joins *
+join_begin(const Subscription *subscription, Snapshot snapshot)
+{
+	MemoryContext context =
+		AllocSetContextCreate(CurrentMemoryContext, "joins", ALLOCSET_DEFAULT_SIZES);
+	MemoryContext caller = MemoryContextSwitchTo(context);
+	HASHCTL options = {.keysize = sizeof(Oid), .entrysize = sizeof(JoinTable), .hcxt = context};
+	Joins *joins = palloc(sizeof(Joins));
+	Rows *rows = load_ends(subscription);
+
+	*joins =
+		(Joins){context, snapshot,
+				hash_create("joined tables", 16, &options, HASH_ELEM | HASH_BLOBS | HASH_CONTEXT)};
+	for (int row = 0; row < rows->count; row++)
+	{
+		Oid child = (Oid) rows_integer(rows, row, "child");
+
+		if (joins->links == NIL || ((JoinLink *) llast(joins->links))->child != child)
+		{
+			JoinLink *link = palloc(sizeof(JoinLink));
+
+			*link = (JoinLink){child, rows_boolean(rows, row, "has_foreign_key"), makeStringInfo()};
+			joins->links = lappend(joins->links, link);
+		}
+		add_end(joins, rows, row);
+	}
+	MemoryContextSwitchTo(caller);
+	return joins;
+}
+
+void
+join_end(Joins *joins)
+{
+	ListCell *cell;
+
+	foreach(cell, joins->probes)
+		SPI_freeplan(((JoinEnd *) lfirst(cell))->plan);
+	MemoryContextDelete(joins->context);
+}
+
+/* Returns a JSON array of texts, or NULL if one is null, which joins nothing. */
+static char *
+key_of(const JoinEnd *end, const Shape *shape, Row row)
+{
+	StringInfo key = makeStringInfo();
+	ListCell *cell;
+
+	foreach(cell, end->attnums)
+	{
+		int column = shape_find_column(shape, (AttrNumber) lfirst_int(cell));
+		char *text = column < 0 ? NULL
+								: value_to_text(shape->columns[column].binary_type,
+												row_value_at(row, column));
+
+		if (text == NULL)
+			return NULL;
+		appendStringInfoChar(key, key->len == 0 ? '[' : ',');
+		escape_json(key, text);
+	}
+	appendStringInfoChar(key, ']');
+	return key->data;
+}
+
+static bool
+probe(Joins *joins, JoinEnd *end, const char *key)
+{
+	Datum argument = CStringGetTextDatum(key);
+	Oid type = TEXTOID;
+	SavedRole saved;
+	bool found;
+
+	SPI_connect();
+	PushActiveSnapshot(joins->snapshot);
+	saved = role_assume(end->role);
+	if (end->plan == NULL)
+	{
+		MemoryContext caller;
+
+		end->plan = SPI_prepare_cursor(end->probe, 1, &type, CURSOR_OPT_GENERIC_PLAN);
+		SPI_keepplan(end->plan);
+		caller = MemoryContextSwitchTo(joins->context);
+		joins->probes = lappend(joins->probes, end);
+		MemoryContextSwitchTo(caller);
+	}
+	if (SPI_execute_plan(end->plan, &argument, NULL, true, 1) != SPI_OK_SELECT)
+		elog(ERROR, "could not run \"%s\"", end->probe);
+	found = SPI_processed > 0;
+	role_restore(saved);
+	PopActiveSnapshot();
+	SPI_finish();
+	return found;
+}
+
+/* Is the parent of a whole row of the target's source shape published? */
+bool
+join_has_parent(Joins *joins, const Target *target, Row row)
+{
+	JoinTable *table =
+		joins ? hash_search(joins->tables, &target->shape->relid, HASH_FIND, NULL) : NULL;
+	JoinEnd *end = table != NULL ? table->to_parent : NULL;
+	char *key = end != NULL ? key_of(end, target->source, row) : NULL;
+
+	/* Without a link, the table has been dropped or is about to be mended under other options. */
+	if (key == NULL)
+		return false;
+	if (end->last_key == NULL || strcmp(end->last_key, key) != 0)
+	{
+		if (end->last_key != NULL)
+			pfree(end->last_key);
+		end->last_key = MemoryContextStrdup(joins->context, key);
+		end->last_answer = probe(joins, end, key);
+	}
+	return end->last_answer;
+}
+
+static List *
+ends_to_children(Joins *joins, Oid relid)
+{
+	JoinTable *table = hash_search(joins->tables, &relid, HASH_FIND, NULL);
+
+	return table != NULL ? table->to_children : NIL;
+}
+
+static void
+add_key(JoinLink *link, const char *key)
+{
+	link->has_all_keys |= link->keys->len > MOST_KEY_BYTES;
+	if (key != NULL && !link->has_all_keys)
+		append_item(link->keys, ",", key);
+}
+
+/* Each of the rows is NULL unless it is published. */
+void
+join_note_change(Joins *joins, const Target *target, Operation operation, Row old_row, Row new_row)
+{
+	ListCell *cell;
+
+	foreach(cell, ends_to_children(joins, target->shape->relid))
+	{
+		const JoinEnd *end = lfirst(cell);
+		char *old_key;
+		char *new_key;
+
+		/* Its children are yet to come. */
+		if (operation == OPERATION_INSERT && end->link->has_foreign_key)
+			continue;
+		old_key = old_row ? key_of(end, target->source, old_row) : NULL;
+		new_key = new_row ? key_of(end, target->source, new_row) : NULL;
+		if (old_key != NULL && new_key != NULL && strcmp(old_key, new_key) == 0)
+			continue;
+		add_key(end->link, old_key);
+		add_key(end->link, new_key);
+	}
+}
+
+/* Any row of the table may have come or gone. */
+void
+join_note_all(Joins *joins, Oid relid)
+{
+	ListCell *cell;
+
+	foreach(cell, ends_to_children(joins, relid))
+		((JoinEnd *) lfirst(cell))->link->has_all_keys = true;
+}
+
+/* Returns the JoinLinks that have keys. */
+List *
+join_moved_links(const Joins *joins)
+{
+	List *moved = NIL;
+	ListCell *cell;
+
+	foreach(cell, joins->links)
+		if (((JoinLink *) lfirst(cell))->has_all_keys || ((JoinLink *) lfirst(cell))->keys->len > 0)
+			moved = lappend(moved, lfirst(cell));
+	return moved;
+}

@@ -1,0 +1,34 @@
+/*
+ * join.h
+ *	  Decides by a parent table which rows are published.
+ */
+#ifndef REPLICATE_JOIN_H
+#define REPLICATE_JOIN_H
+
+#include "utils/snapshot.h"
+
+#include "apply/fold.h"
+
+/* A child table that follows its parent. */
+typedef struct JoinLink
+{
+	Oid child;
+	bool has_foreign_key;
+
+	/* The parent's keys under which children may have come or gone, as JSON arrays */
+	StringInfo keys;
+	bool has_all_keys;
+} JoinLink;
+
+typedef struct Joins Joins;
+
+extern Joins *join_begin(const Subscription *subscription, Snapshot snapshot);
+extern List *join_tables(const Subscription *subscription);
+extern bool join_has_parent(Joins *joins, const Target *target, Row row);
+extern void join_note_change(Joins *joins, const Target *target, Operation operation, Row old_row,
+							 Row new_row);
+extern void join_note_all(Joins *joins, Oid relid);
+extern List *join_moved_links(const Joins *joins);
+extern void join_end(Joins *joins);
+
+#endif

@@ -1,0 +1,249 @@
+/*
+ * sequences.c
+ *	  Keeps the subscriber's sequences ahead of its rows.
+ *
+ * Sequences are not in the stream.  Their current values are at least those that any queued row has
+ * used, so they are read and sent before each batch: those of its tables, and those that belong to
+ * no table, which may have fed any.  All others follow every few seconds, and for wait_for_sync().
+ */
+#include "postgres.h"
+
+#include "access/htup_details.h"
+#include "access/relation.h"
+#include "access/xlog.h"
+#include "commands/sequence.h"
+#include "storage/bufmgr.h"
+#include "storage/lmgr.h"
+#include "utils/json.h"
+#include "utils/memutils.h"
+#include "utils/rel.h"
+
+#include "apply/sequences.h"
+#include "queue/reader.h"
+
+typedef struct Sequence
+{
+	Oid relid;
+	char *address; /* JSON fields by which the subscriber finds it */
+	bool ascends;
+	bool was_read;
+	int64 value;
+	bool is_called;
+	uint64 sent_in; /* the era; zero if this value has not been sent */
+} Sequence;
+
+typedef struct Sequences
+{
+	MemoryContext context;
+	List *all;
+	List *unattached;
+	XLogRecPtr loaded_at; /* invalid if they must be loaded */
+	uint64 changes_of_schema;
+	Prepared set_values;
+} Sequences;
+
+/* A sequence that is ahead there stays so, unless the publisher's has been set back. */
+static const char set_values[] =
+	"SELECT setval(seqrelid, value, is_called) FROM json_to_recordset($1) s(name text, owning_column text,"
+	" value bigint, is_called boolean, went_back boolean), LATERAL (SELECT * FROM pg_sequence"
+	" WHERE seqrelid = CASE WHEN owning_column IS NULL THEN to_regclass(name) ELSE"
+	" (SELECT min(objid) FROM pg_depend JOIN pg_attribute ON (attrelid, attnum) = (refobjid, refobjsubid)"
+	" WHERE refclassid = 'pg_class'::regclass AND refobjid = to_regclass(name) AND attname = owning_column"
+	" AND classid = refclassid AND objid IN (SELECT seqrelid FROM pg_sequence)) END OFFSET 0) q"
+	" WHERE value BETWEEN seqmin AND seqmax AND (went_back"
+	" OR (sign(value::numeric - pg_sequence_last_value(seqrelid)) * seqincrement > 0) IS NOT FALSE)";
+
+/* Has this session follow them. */
+void
+sequences_attach(Destination *destination)
+{
+	destination->sequences = MemoryContextAllocZero(destination->context, sizeof(Sequences));
+	destination->sequences->set_values.sql = set_values;
+}
+
+/* DDL that committed at lsn, or before, may have made or renamed sequences on either side. */
+void
+sequences_note_ddl(Destination *destination, XLogRecPtr lsn)
+{
+	Sequences *sequences = destination->sequences;
+
+	if (sequences == NULL)
+		return;
+	sequences->changes_of_schema++;
+	if (lsn > sequences->loaded_at)
+		sequences->loaded_at = InvalidXLogRecPtr;
+}
+
+/* What was sent in an earlier era may not have arrived. */
+static uint64
+current_era(const Destination *destination)
+{
+	return 1 + destination->rollbacks + destination->sequences->changes_of_schema;
+}
+
+static int
+compare_sequences(const void *relid, const void *cell)
+{
+	Oid other = ((Sequence *) lfirst((const ListCell *) cell))->relid;
+
+	return (*(const Oid *) relid > other) - (*(const Oid *) relid < other);
+}
+
+static Sequence *
+create_sequence(const Rows *rows, int row, const List *earlier)
+{
+	Sequence *sequence = palloc0(sizeof(Sequence));
+	Oid relid = (Oid) rows_integer(rows, row, "relid");
+	const ListCell *known = earlier == NIL
+								? NULL
+								: bsearch(&relid, earlier->elements, list_length(earlier),
+										  sizeof(ListCell), compare_sequences);
+
+	if (known != NULL)
+		*sequence = *(Sequence *) lfirst(known);
+	sequence->relid = relid;
+	sequence->address = rows_text(rows, row, "address");
+	sequence->ascends = rows_boolean(rows, row, "ascends");
+	return sequence;
+}
+
+static void
+load(Destination *destination)
+{
+	Sequences *sequences = destination->sequences;
+	MemoryContext outdated = sequences->context;
+	List *earlier = sequences->all;
+	MemoryContext caller;
+	HASH_SEQ_STATUS scan;
+	Route *route;
+	QueueRow head;
+	Rows *rows;
+
+	hash_seq_init(&scan, destination->routes);
+	while ((route = hash_seq_search(&scan)) != NULL)
+		route->sequences = NIL;
+	sequences->context =
+		AllocSetContextCreate(destination->context, "sequences", ALLOCSET_DEFAULT_SIZES);
+	sequences->all = sequences->unattached = NIL;
+
+	/* All that is queued is visible, which is not so for all that is in WAL. */
+	sequences->loaded_at = queue_read_head(&head) ? head.last.lsn : 1;
+	caller = MemoryContextSwitchTo(sequences->context);
+	rows = catalog_query("SELECT * FROM replicate.published_sequences($1::int) ORDER BY relid",
+						 PARAMETERS(integer_to_text(destination->subscription->publication)));
+	for (int row = 0; row < rows->count; row++)
+	{
+		Oid table = (Oid) rows_integer(rows, row, "feeds");
+
+		if (row == 0 || rows_integer(rows, row, "relid") != rows_integer(rows, row - 1, "relid"))
+			sequences->all = lappend(sequences->all, create_sequence(rows, row, earlier));
+		route = OidIsValid(table) ? destination_add_route(destination, table) : NULL;
+		if (route != NULL)
+			route->sequences = lappend(route->sequences, llast(sequences->all));
+		else
+			sequences->unattached = lappend(sequences->unattached, llast(sequences->all));
+	}
+	MemoryContextSwitchTo(caller);
+	if (outdated != NULL)
+		MemoryContextDelete(outdated);
+}
+
+/* Returns false if it is gone, or is being dropped or renamed. */
+static bool
+read_value(Oid relid, FormData_pg_sequence_data *state)
+{
+	Relation relation = ConditionalLockRelationOid(relid, AccessShareLock)
+							? try_relation_open(relid, NoLock)
+							: NULL;
+	Buffer buffer;
+	Page page;
+
+	if (relation == NULL)
+		return false;
+	buffer = ReadBuffer(relation, 0);
+	LockBuffer(buffer, BUFFER_LOCK_SHARE);
+	page = BufferGetPage(buffer);
+	memcpy(state,
+		   GETSTRUCT(&(HeapTupleData){.t_data = (HeapTupleHeader) PageGetItem(
+										  page, PageGetItemId(page, FirstOffsetNumber))}),
+		   offsetof(FormData_pg_sequence_data, is_called) + sizeof(bool));
+	UnlockReleaseBuffer(buffer);
+	relation_close(relation, AccessShareLock);
+	return true;
+}
+
+/* Adds those that the subscriber may not have the value of to a JSON array's elements. */
+static void
+collect(const List *sequences, uint64 era, StringInfo news)
+{
+	ListCell *cell;
+
+	foreach(cell, sequences)
+	{
+		Sequence *sequence = lfirst(cell);
+		FormData_pg_sequence_data state;
+		bool went_back;
+
+		if (!read_value(sequence->relid, &state) ||
+			(sequence->sent_in == era && state.last_value == sequence->value &&
+			 state.is_called == sequence->is_called))
+			continue;
+		went_back =
+			sequence->was_read && (state.last_value == sequence->value
+									   ? sequence->is_called && !state.is_called
+									   : (state.last_value < sequence->value) == sequence->ascends);
+		append_item(news, ",",
+					psprintf("{%s, \"value\": " INT64_FORMAT
+							 ", \"is_called\": %s, \"went_back\": %s}",
+							 sequence->address, state.last_value,
+							 state.is_called ? "true" : "false", went_back ? "true" : "false"));
+		sequence->value = state.last_value;
+		sequence->is_called = state.is_called;
+		sequence->was_read = true;
+		sequence->sent_in = era;
+	}
+}
+
+static void
+follow(Destination *destination, const List *targets, bool takes_all)
+{
+	Sequences *sequences = destination->sequences;
+	StringInfo news;
+	ListCell *cell;
+	bool began;
+
+	if (XLogRecPtrIsInvalid(sequences->loaded_at))
+		load(destination);
+	if (sequences->all == NIL)
+		return;
+	news = makeStringInfo();
+	began = catalog_begin();
+	collect(takes_all ? sequences->all : sequences->unattached, current_era(destination), news);
+	foreach(cell, targets)
+		collect(destination_route(destination, ((Target *) lfirst(cell))->shape->relid)->sequences,
+				current_era(destination), news);
+	catalog_end(began);
+	if (news->len == 0)
+		return;
+	destination_use_planner(destination, PLANNER_PROBING);
+	pipeline_execute(destination->remote, &sequences->set_values,
+					 (Arguments){PARAMETERS(psprintf("[%s]", news->data))}, ANY_ROW_COUNT, NULL);
+}
+
+/* Sends what must precede rows of these targets. */
+void
+sequences_follow(Destination *destination, const List *targets)
+{
+	if (destination->sequences != NULL && targets != NIL)
+		follow(destination, targets, false);
+}
+
+/* Needs an empty pipeline, and leaves one. */
+void
+sequences_follow_all(Destination *destination)
+{
+	if (destination->sequences == NULL)
+		return;
+	follow(destination, NIL, true);
+	pipeline_finish_or_raise(destination->remote, "set a sequence");
+}

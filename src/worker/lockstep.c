@@ -1,0 +1,192 @@
+/*
+ * lockstep.c
+ *	  Delivers a publication that has join filters.
+ *
+ * Whether a row is published then depends on other rows, which can be read only as they are now. So
+ * each round takes a snapshot, and brings the subscriber to exactly that in one transaction: first
+ * the queued changes, then the children of parents that have entered or left.
+ */
+#include "postgres.h"
+
+#include "access/table.h"
+#include "access/xlog.h"
+#include "miscadmin.h"
+#include "utils/memutils.h"
+#include "utils/snapmgr.h"
+#include "utils/timestamp.h"
+
+#include "apply/join.h"
+#include "apply/owner.h"
+#include "apply/position.h"
+#include "queue/reader.h"
+#include "sync/copy.h"
+#include "sync/cut.h"
+#include "sync/initialize.h"
+#include "worker/await.h"
+#include "worker/lockstep.h"
+#include "worker/registry.h"
+
+/* Capture is waited for under the tables' locks no longer than this. */
+#define CAPTURE_PATIENCE_MS 2000
+
+static bool
+capture_reaches(XLogRecPtr lsn)
+{
+	return await_capture(lsn,
+						 TimestampTzPlusMilliseconds(GetCurrentTimestamp(), CAPTURE_PATIENCE_MS));
+}
+
+/* The children of a link's keys at any depth, the deepest first. */
+static Rows *
+moves_of(const Subscription *subscription, const JoinLink *link)
+{
+	return catalog_query(
+		"SELECT * FROM replicate.join_moves($1::int, $2::oid, $3::jsonb, $4::jsonb) ORDER BY depth DESC",
+		PARAMETERS(integer_to_text(subscription->publication), integer_to_text(link->child),
+				   link->has_all_keys ? NULL : psprintf("[%s]", link->keys->data),
+				   subscription->parameters));
+}
+
+/* Removes them from the subscriber, or copies those that a snapshot shows as published. */
+static void
+move(Destination *destination, const Rows *moves, Snapshot snapshot)
+{
+	for (int row = 0; row < moves->count; row++)
+	{
+		Oid relid = (Oid) rows_integer(moves, row, "relid");
+		const Route *route = destination_route(destination, relid);
+		Relation relation;
+		Target *target;
+
+		if (route == NULL || !route->is_loaded)
+			continue;
+		relation = table_open(relid, AccessShareLock);
+		destination_finish_or_raise(destination);
+		target = initialize_target(destination, relation);
+		destination_use_planner(destination, PLANNER_ORDINARY);
+		if (snapshot == NULL)
+			owner_run_on(destination, target,
+						 psprintf("DELETE FROM %s t WHERE (%s) AND %s", target->relation,
+								  target_scope(target), rows_text(moves, row, "there")),
+						 NULL);
+		else
+			copy_rows(destination, target, relation, snapshot, rows_text(moves, row, "here"));
+		table_close(relation, NoLock);
+	}
+}
+
+/* All go before any come, as they may share a unique value; and two links may cover one row. */
+static void
+move_children(Destination *destination, Snapshot snapshot)
+{
+	List *links = join_moved_links(destination->joins);
+	List *moves = NIL;
+	ListCell *cell;
+
+	foreach(cell, links)
+	{
+		moves = lappend(moves, moves_of(destination->subscription, lfirst(cell)));
+		move(destination, llast(moves), NULL);
+	}
+	foreach(cell, moves)
+	{
+		if (foreach_current_index(cell) > 0)
+			move(destination, lfirst(cell), NULL);
+		move(destination, lfirst(cell), snapshot);
+	}
+}
+
+/* For a commit before children have moved: has them mended, or only if we do not get to it. */
+static void
+note_unmoved_children(Destination *destination, const List *relids, bool gives_up)
+{
+	ListCell *cell;
+
+	if (join_moved_links(destination->joins) == NIL)
+		return;
+	foreach(cell, relids)
+	{
+		Route *route = destination_route(destination, lfirst_oid(cell));
+
+		if (route == NULL || !route->is_loaded)
+			continue;
+		position_store_loan(destination, route, destination->position.lsn);
+		if (gives_up)
+			route->last_partial_move = destination->position.lsn;
+	}
+}
+
+static void
+deliver_round(Applier *applier, const QueueExtent *extent, const List *relids, Snapshot snapshot)
+{
+	Destination *destination = applier->destination;
+	MemoryContext context =
+		AllocSetContextCreate(CurrentMemoryContext, "round", ALLOCSET_DEFAULT_SIZES);
+	MemoryContext caller = CurrentMemoryContext;
+	uint64 migrations = applier->migrations;
+
+	destination->joins = join_begin(destination->subscription, snapshot);
+	destination_hold(destination);
+	MemoryContextSwitchTo(context);
+	while (applier_step(applier, extent))
+	{
+		CHECK_FOR_INTERRUPTS();
+		MemoryContextReset(context);
+		if (applier->migrations == migrations)
+			continue;
+		migrations = applier->migrations;
+		note_unmoved_children(destination, relids, false);
+		destination_release(destination);
+		destination_hold(destination);
+	}
+	if (applier->reader.lsn >= extent->head)
+		move_children(destination, snapshot);
+	else
+		note_unmoved_children(destination, relids, true);
+	destination_release(destination);
+	MemoryContextSwitchTo(caller);
+	MemoryContextDelete(context);
+	join_end(destination->joins);
+	destination->joins = NULL;
+}
+
+/*
+ * Delivers at least the extent, which is moved to where delivery has got.  Returns false, having
+ * done nothing, if capture is too far behind.
+ */
+bool
+lockstep_deliver(Applier *applier, QueueExtent *extent)
+{
+	Snapshot aligned = NULL;
+	Snapshot snapshot;
+	List *relids;
+	QueueRow head;
+	bool began;
+	Cut cut;
+
+	if (applier->reader.lsn >= extent->head || GetCurrentTimestamp() < applier->reader.held_until)
+		return true;
+	if (!capture_reaches(GetXLogInsertEndRecPtr()))
+		return false;
+
+	began = catalog_begin();
+	relids = join_tables(applier->destination->subscription);
+	cut_lock_tables(relids);
+	if (!queue_read_head(&head))
+		queue_report_gap();
+	snapshot = cut_take(&cut);
+	if (capture_reaches(cut.lsn))
+	{
+		*extent = registry_read_extent();
+		extent->early_stream = 0;
+		aligned = extent->queued >= cut.lsn
+					  ? cut_extend(snapshot, &cut, head.last.lsn, extent->head)
+					  : NULL;
+	}
+	if (aligned != NULL)
+		deliver_round(applier, extent, relids, aligned);
+	UnregisterSnapshot(aligned);
+	UnregisterSnapshot(snapshot);
+	catalog_end(began);
+	return aligned != NULL;
+}
