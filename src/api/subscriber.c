@@ -64,7 +64,6 @@ replicate_check_subscription(PG_FUNCTION_ARGS)
 	MemoryContext caller = begin_visit();
 	Destination *destination;
 	List *articles = NIL;
-	List *relids = NIL;
 	ListCell *cell;
 	char *address;
 
@@ -74,9 +73,7 @@ replicate_check_subscription(PG_FUNCTION_ARGS)
 		if (((Article *) lfirst(cell))->id > PG_GETARG_INT64(1))
 			articles = lappend(articles, lfirst(cell));
 	initialize_check(destination, articles);
-	foreach(cell, articles)
-		relids = lappend_oid(relids, ((Article *) lfirst(cell))->relid);
-	cut_lock_tables(relids);
+	cut_lock_tables(articles_tables(articles));
 	schema_script(destination->subscription, remote_version(destination->remote));
 	address = remote_address(destination->remote);
 	return end_visit(caller, address);

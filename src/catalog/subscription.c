@@ -70,6 +70,18 @@ subscription_load_articles(Subscription *subscription)
 	}
 }
 
+/* Returns the OIDs of the Articles' tables. */
+List *
+articles_tables(const List *articles)
+{
+	List *relids = NIL;
+	ListCell *cell;
+
+	foreach(cell, articles)
+		relids = lappend_oid(relids, ((Article *) lfirst(cell))->relid);
+	return relids;
+}
+
 static void
 load_skips(Subscription *subscription)
 {
@@ -145,6 +157,7 @@ subscription_load(int32 id)
 	subscription->dsn = rows_text(rows, 0, "dsn");
 	subscription->needs_password = rows_boolean(rows, 0, "needs_password");
 	subscription->repairs_conflicts = rows_boolean(rows, 0, "repairs_conflicts");
+	subscription->is_snapshot = rows_boolean(rows, 0, "is_snapshot");
 	subscription->replicates_ddl = rows_boolean(rows, 0, "replicate_ddl");
 	subscription->has_joins = rows_boolean(rows, 0, "has_joins");
 	subscription->parameters = rows_text(rows, 0, "parameters");

@@ -38,6 +38,7 @@ typedef struct Subscription
 	char *dsn;
 	bool needs_password;
 	bool repairs_conflicts;
+	bool is_snapshot; /* it is refreshed, and reads no queue */
 	bool replicates_ddl;
 	bool has_joins;	  /* some of its articles have a join filter */
 	char *parameters; /* a JSON object */
@@ -69,6 +70,7 @@ typedef struct FaultPlace
 } FaultPlace;
 
 extern Subscription *subscription_load(int32 id);
+extern List *articles_tables(const List *articles);
 extern void subscription_load_articles(Subscription *subscription);
 extern bool subscription_skips_part(const Subscription *subscription, XLogRecPtr lsn);
 extern bool subscription_skips(const Subscription *subscription, XLogRecPtr lsn, Oid relid);

@@ -71,7 +71,7 @@ SET jit = off AS $$
 #variable_conflict use_variable
 BEGIN
     RETURN QUERY
-    INSERT INTO replicate.publication_tables AS t (relid, publication_id, init, version)
+    INSERT INTO replicate.publication_tables AS t (relid, publication_id, init, is_captured, version)
     WITH RECURSIVE lineage(relid, ancestor) AS (
         SELECT oid, oid FROM pg_class
          WHERE relkind = 'r' AND relpersistence = 'p' AND (tables IS NULL OR oid = ANY (tables))
@@ -87,6 +87,7 @@ BEGIN
         SELECT relid::oid, publication_id FROM replicate.publication_tables
          WHERE tables IS NULL OR relid = ANY (tables))
     SELECT c.oid, p.id, CASE WHEN streams AND p.replicate_ddl THEN 'stream' ELSE init END,
+           p.kind <> 'snapshot',
            CASE WHEN p.id IN (SELECT publication_id FROM replicate.article_settings)
                 THEN replicate.current_version(p.id, c.oid) ELSE 0 END
       FROM belonging JOIN pg_class c ON c.oid = relid JOIN pg_namespace n ON n.oid = c.relnamespace

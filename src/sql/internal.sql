@@ -106,13 +106,24 @@ SELECT id AS subscription, validated_at + validate_every AS due_at
 UNION ALL
 SELECT subscription_id, min(not_before) FROM replicate.requested_checks GROUP BY 1;
 
+-- The subscriptions to snapshot publications.  All others read the queue.
+CREATE VIEW replicate.due_refreshes WITH (security_invoker) AS
+SELECT s.id AS subscription,
+       CASE WHEN ready_stamp >= replicate.articles_stamp(p.id) THEN refreshed_at + schedule
+            ELSE '-infinity' END AS due_at
+  FROM replicate.subscription_settings s JOIN replicate.subscription_state USING (id)
+  JOIN replicate.publication_settings p ON p.id = s.publication_id
+ WHERE p.kind = 'snapshot';
+
 CREATE VIEW replicate.wanted_workers WITH (security_invoker) AS
 SELECT 'capture' AS kind, 0 AS subscription FROM replicate.capture_settings
- WHERE NOT paused AND EXISTS (SELECT FROM replicate.publication_settings)
+ WHERE NOT paused AND EXISTS (SELECT FROM replicate.publication_settings WHERE kind <> 'snapshot')
 UNION ALL
 SELECT w.* FROM replicate.capture_settings,
        (SELECT kind, id FROM replicate.subscription_settings JOIN replicate.subscription_state USING (id),
-               LATERAL (VALUES ('agent', true), ('loader', loader_lsn IS NOT NULL),
+               LATERAL (VALUES ('agent', id NOT IN (SELECT subscription FROM replicate.due_refreshes
+                                            WHERE (due_at <= clock_timestamp()) IS NOT TRUE)),
+                        ('loader', loader_lsn IS NOT NULL),
                                ('validator', id IN (SELECT subscription FROM replicate.due_checks
                                                      WHERE due_at <= now()))) k(kind, is_wanted)
          WHERE is_wanted AND NOT paused AND NOT stopped
@@ -123,6 +134,7 @@ SELECT w.* FROM replicate.capture_settings,
 CREATE VIEW replicate.agent_settings WITH (security_invoker) AS
 SELECT id, name, token, publication_id, dsn, needs_password, epoch, loader_token,
        trusted_head, trusted_lsn, trusted_snapshot,
+       id IN (SELECT subscription FROM replicate.due_refreshes) AS is_snapshot,
        parameters, (SELECT replicate_ddl FROM replicate.publication_settings p WHERE p.id = publication_id),
        publication_id IN (SELECT a.publication_id FROM replicate.article_settings a
                            WHERE (options).join_parent IS NOT NULL) AS has_joins,

@@ -85,8 +85,8 @@ DECLARE
     publication replicate.publication_settings;
 BEGIN
     PERFORM replicate.require_name('publication', name);
-    PERFORM replicate.require_choice('kind', kind, 'transactional');
-    PERFORM replicate.require_publisher(more => 0);
+    PERFORM replicate.require_choice('kind', kind, 'transactional', 'snapshot');
+    PERFORM replicate.require_publisher(more => 0, captures => kind <> 'snapshot');
     PERFORM replicate.begin_administration();
     IF EXISTS (SELECT FROM replicate.publication_settings p WHERE p.name = name) THEN
         PERFORM replicate.fail('duplicate_object', format('publication "%s" already exists', name),
@@ -96,8 +96,8 @@ BEGIN
      WHERE NOT EXISTS (SELECT FROM replicate.subscription_settings)
        AND NOT EXISTS (SELECT FROM replicate.dropped_subscriptions);
 
-    INSERT INTO replicate.publication_settings (name, whole_database, schemas, tables)
-    VALUES (name, tables IS NULL AND schemas IS NULL,
+    INSERT INTO replicate.publication_settings (name, kind, whole_database, schemas, tables)
+    VALUES (name, kind, tables IS NULL AND schemas IS NULL,
             ARRAY(SELECT DISTINCT replicate.find_schema(s) FROM unnest(schemas) s),
             ARRAY(SELECT DISTINCT replicate.find_table(t, search_path) FROM unnest(tables) t))
     RETURNING * INTO publication;

@@ -84,9 +84,11 @@ LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
            ) v
 $$;
 
-CREATE FUNCTION replicate.require_publisher(more int) RETURNS void
+CREATE FUNCTION replicate.require_publisher(more int, captures boolean DEFAULT false) RETURNS void
 LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
-    SELECT replicate.fail(code, problem, fix) FROM replicate.publisher_findings(more) WHERE NOT ok
+    SELECT replicate.fail(code, problem, fix) FROM replicate.publisher_findings(more)
+     WHERE NOT ok AND (item NOT IN ('wal_level', 'max_replication_slots') OR captures
+                       OR EXISTS (SELECT FROM replicate.publication_settings WHERE kind <> 'snapshot'))
 $$;
 
 CREATE FUNCTION replicate.require_subscriber(dsn text) RETURNS void

@@ -18,7 +18,7 @@ VALUES ('starved', 'no background worker is free', 'Raise max_worker_processes a
 -- The planner must know that this is one row, or its estimates make it compile the views below.
 CREATE VIEW replicate.capture_health AS
 SELECT CASE WHEN paused THEN 'paused'
-            WHEN NOT EXISTS (SELECT FROM replicate.publication_settings) THEN 'idle'
+            WHEN NOT EXISTS (SELECT FROM replicate.publication_settings WHERE kind <> 'snapshot') THEN 'idle'
             WHEN NOT replicate.is_preloaded() THEN 'stopped'
             WHEN coalesce(s.last_error, t.problem) IS NOT NULL THEN 'retrying'
             WHEN w.pid IS NULL OR w.caught_up_at IS NULL THEN 'starting'
@@ -44,12 +44,14 @@ COMMENT ON VIEW replicate.capture_status IS 'The state of this database''s log r
 
 -- The first fault in the order of what must be mended first.
 CREATE VIEW replicate.delivery_state AS
-SELECT id, s.name, s.publication_id, s.apply_delay, r.is_ready,
+SELECT id, s.name, s.publication_id, s.apply_delay, r.is_ready, st.refreshed_at,
        coalesce(fault.state, CASE WHEN r.is_ready THEN 'replicating' ELSE 'initializing' END) AS state,
        coalesce(w.lsn, st.applied_lsn, st.durable_lsn) AS applied_lsn,
        w.delivering_until, CASE WHEN w.delivering_until > w.lsn THEN w.commands_done END AS commands_done, w.rate,
        c.state AS capture_state, c.behind_since,
        CASE WHEN fault.state IN ('stopped', 'paused') THEN NULL
+            WHEN refresh.due_at > clock_timestamp() THEN format('its schedule, until %s', date_trunc('second', refresh.due_at))
+            WHEN refresh.subscription IS NOT NULL AND refresh.due_at IS NULL THEN 'synchronize()'
             WHEN w.waiting_for IS NOT NULL THEN w.waiting_for
             WHEN w.delivering_until > w.lsn AND w.commands_done IS NOT NULL
                 THEN format('large transaction %s, of which %s commands are applied', w.delivering_until,
@@ -66,7 +68,8 @@ SELECT id, s.name, s.publication_id, s.apply_delay, r.is_ready,
        fault.problem AS last_error, st.error_code, st.error_lsn, st.error_table, st.error_key, fault.advice,
        coalesce(fault.command, CASE WHEN c.state = 'paused' THEN 'SELECT replicate.resume_capture();' END) AS command
   FROM replicate.subscription_settings s JOIN replicate.subscription_state st USING (id)
- CROSS JOIN replicate.capture_health c
+ LEFT JOIN replicate.due_refreshes refresh ON refresh.subscription = id
+  LEFT JOIN replicate.capture_health c ON refresh.subscription IS NULL
  CROSS JOIN LATERAL replicate.worker_report(id) w
  CROSS JOIN LATERAL (SELECT (st.ready_stamp >= replicate.articles_stamp(s.publication_id)) IS TRUE
                      OFFSET 0) r(is_ready)
@@ -124,8 +127,9 @@ SELECT d.name AS subscription, p.name AS publication,
        CASE WHEN d.state = 'replicating' AND EXISTS (SELECT FROM replicate.progress_report()
                                                       WHERE subscription = d.id AND operation = 'resync')
             THEN 'resyncing' ELSE d.state END AS state,
-       CASE WHEN least(pending.since, d.behind_since) IS NOT NULL
-                THEN round(greatest(extract(epoch FROM clock_timestamp() - least(pending.since, d.behind_since)), 0), 3)
+       CASE WHEN least(pending.since, d.behind_since, d.refreshed_at) IS NOT NULL
+                THEN round(greatest(extract(epoch FROM clock_timestamp()
+                                   - least(pending.since, d.behind_since, d.refreshed_at)), 0), 3)
             WHEN pending.transactions = 0 AND d.capture_state = 'capturing'
                  AND d.state NOT IN ('stopped', 'initializing') THEN 0 END AS lag,
        pending.transactions AS pending_transactions, pending.commands AS pending_commands, d.applied_lsn,

@@ -46,7 +46,7 @@ LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
      WHERE s.id = subscription
 $$;
 
--- Raises an error unless the subscription's options fit its publication's filters.
+-- Raises an error unless the subscription's options fit its publication.
 CREATE FUNCTION replicate.require_suitable(subscription int) RETURNS void
 LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
     SELECT replicate.fail('feature_not_supported',
@@ -55,6 +55,15 @@ LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
       FROM replicate.subscription_settings
      WHERE id = subscription AND apply_delay IS NOT NULL
        AND publication_id IN (SELECT publication_id FROM replicate.join_links);
+    SELECT replicate.fail('feature_not_supported', format('%s does not apply to a %s publication', option, p.kind), hint)
+      FROM replicate.subscription_settings s JOIN replicate.publication_settings p ON p.id = s.publication_id,
+           LATERAL (VALUES ('schedule', schedule IS NOT NULL, 'snapshot'),
+                           ('apply_delay', apply_delay IS NOT NULL, 'transactional'),
+                           ('validate_every', validate_every IS NOT NULL, 'transactional'),
+                           ('auto_resync', auto_resync, 'transactional'),
+                           ('on_conflict', on_conflict <> 'repair', 'transactional')) v(option, is_set, kind),
+           format('Leave it out, or publish with kind => %L.', v.kind) hint
+     WHERE s.id = subscription AND is_set AND v.kind <> p.kind;
     SELECT replicate.require_parameters(subscription);
 $$;
 
@@ -62,7 +71,7 @@ $$;
 CREATE FUNCTION replicate.set_options(
     subscription int, on_conflict text, validate_every interval, auto_resync boolean,
     apply_delay interval,
-    parameters jsonb)
+    parameters jsonb, schedule interval)
 RETURNS void
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 #variable_conflict use_variable
@@ -70,7 +79,8 @@ BEGIN
     PERFORM replicate.require_choice('on_conflict', on_conflict, 'repair', 'stop') WHERE on_conflict IS NOT NULL;
     PERFORM replicate.fail('invalid_parameter_value', format('%s must be between 0 and 100 years', option),
                            'Pass an interval such as ''1 hour'', or ''0'' to turn it off.')
-       FROM (VALUES ('validate_every', validate_every), ('apply_delay', apply_delay)) v(option, value)
+       FROM (VALUES ('validate_every', validate_every), ('apply_delay', apply_delay), ('schedule', schedule)
+            ) v(option, value)
       WHERE value NOT BETWEEN interval '0' AND interval '100 years';
     PERFORM replicate.fail('invalid_parameter_value', 'parameters must be a JSON object',
                            'Write them as in ''{"region": "north"}''.')
@@ -81,6 +91,7 @@ BEGIN
            validate_every = nullif(coalesce(validate_every, s.validate_every), interval '0'),
            apply_delay = nullif(coalesce(apply_delay, s.apply_delay), interval '0'),
            auto_resync = coalesce(auto_resync, s.auto_resync),
+           schedule = nullif(coalesce(schedule, s.schedule), interval '0'),
            parameters = coalesce(parameters, s.parameters)
      WHERE s.id = subscription;
     PERFORM replicate.require_suitable(subscription);
@@ -112,7 +123,8 @@ $$;
 CREATE FUNCTION replicate.create_subscription(
     name text, publication text, dsn text, init text DEFAULT 'snapshot', verify boolean DEFAULT true,
     on_conflict text DEFAULT NULL, validate_every interval DEFAULT NULL, auto_resync boolean DEFAULT NULL,
-    apply_delay interval DEFAULT NULL, parameters jsonb DEFAULT NULL)
+    apply_delay interval DEFAULT NULL, parameters jsonb DEFAULT NULL,
+    schedule interval DEFAULT NULL)
 RETURNS void
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 #variable_conflict use_variable
@@ -126,7 +138,10 @@ DECLARE
 BEGIN
     PERFORM replicate.require_name('subscription', name);
     PERFORM replicate.require_choice('init', init, 'snapshot', 'nosync');
-    IF NOT verify AND init = 'nosync' THEN
+    IF NOT verify AND (replicate.find_publication(publication)).kind = 'snapshot' THEN
+        PERFORM replicate.fail('invalid_parameter_value', 'a snapshot publication compares its subscribers at every refresh',
+                               'Leave verify out.');
+    ELSIF NOT verify AND init = 'nosync' THEN
         SELECT * INTO head, lsn, snapshot FROM replicate.trusted_cut(publication);
     ELSIF verify IS NOT TRUE THEN
         PERFORM replicate.fail('invalid_parameter_value', 'verify can be false only with init => ''nosync''',
@@ -149,7 +164,8 @@ BEGIN
             (SELECT coalesce(max(id), 0) FROM replicate.publication_tables), head, lsn, snapshot)
     RETURNING id INTO subscription;
     INSERT INTO replicate.subscription_state (id) VALUES (subscription);
-    PERFORM replicate.set_options(subscription, on_conflict, validate_every, auto_resync, apply_delay, parameters);
+    PERFORM replicate.set_options(subscription, on_conflict, validate_every, auto_resync, apply_delay,
+                                  parameters, schedule);
     PERFORM replicate.require_subscriber(dsn);
     reached := replicate.check_subscription(subscription, 0);
     UPDATE replicate.subscription_settings SET address = reached WHERE id = subscription;
@@ -163,14 +179,16 @@ COMMENT ON FUNCTION replicate.create_subscription IS
 CREATE FUNCTION replicate.alter_subscription(
     name text, on_conflict text DEFAULT NULL, dsn text DEFAULT NULL, validate_every interval DEFAULT NULL,
     auto_resync boolean DEFAULT NULL,
-    apply_delay interval DEFAULT NULL, parameters jsonb DEFAULT NULL)
+    apply_delay interval DEFAULT NULL, parameters jsonb DEFAULT NULL,
+    schedule interval DEFAULT NULL)
 RETURNS void
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 #variable_conflict use_variable
 DECLARE
     subscription int := replicate.claim_subscription(name);
 BEGIN
-    PERFORM replicate.set_options(subscription, on_conflict, validate_every, auto_resync, apply_delay, parameters);
+    PERFORM replicate.set_options(subscription, on_conflict, validate_every, auto_resync, apply_delay,
+                                  parameters, schedule);
     IF dsn IS NOT NULL THEN
         PERFORM replicate.require_readable(p)
            FROM replicate.publication_settings p JOIN replicate.subscription_settings s ON s.publication_id = p.id
@@ -266,8 +284,14 @@ $$;
 CREATE FUNCTION replicate.wait_for_sync(subscription text, timeout interval DEFAULT '1 min')
 RETURNS void
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    id int := (replicate.find_subscription(subscription)).id;
 BEGIN
-    PERFORM replicate.await_sync((replicate.find_subscription(subscription)).id, replicate.deadline(timeout));
+    IF EXISTS (SELECT FROM replicate.due_refreshes d WHERE d.subscription = id) THEN
+        PERFORM replicate.await_refresh(id, replicate.deadline(timeout));
+    ELSE
+        PERFORM replicate.await_sync(id, replicate.deadline(timeout));
+    END IF;
 END
 $$;
 COMMENT ON FUNCTION replicate.wait_for_sync IS

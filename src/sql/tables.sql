@@ -41,6 +41,7 @@ INSERT INTO replicate.capture_settings DEFAULT VALUES;
 CREATE TABLE replicate.publication_settings (
     id             int GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
     name           text NOT NULL UNIQUE,
+    kind text NOT NULL,
     whole_database boolean NOT NULL,
     schemas        oid[] NOT NULL,
     -- As they were listed; partitions and children follow their parents.
@@ -120,6 +121,7 @@ CREATE TABLE replicate.subscription_settings (
     on_conflict    text NOT NULL DEFAULT 'repair',
     validate_every interval,
     apply_delay interval,
+    schedule interval,
     parameters jsonb NOT NULL DEFAULT '{}',
     auto_resync    boolean NOT NULL DEFAULT false,
     paused         boolean NOT NULL DEFAULT false
@@ -136,6 +138,8 @@ CREATE TABLE replicate.subscription_state (
     -- The subscriber's major version when it was last reached, as in 150000
     server_version int,
     validated_at timestamptz NOT NULL DEFAULT now(),
+    -- Of a snapshot publication: the moment that the subscriber shows
+    refreshed_at timestamptz,
     -- The articles_stamp() up to which it is initialized
     ready_stamp bigint,
     stopped     boolean NOT NULL DEFAULT false,

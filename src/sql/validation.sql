@@ -111,6 +111,9 @@ BEGIN
                                               subscriber_rows, missing, extra, different)
         VALUES (subscription, table_name, method, condition, publisher_rows, subscriber_rows, missing, extra,
                 different);
+
+        -- Between refreshes, a snapshot publication's subscriber is meant to differ.
+        CONTINUE WHEN EXISTS (SELECT FROM replicate.due_refreshes d WHERE d.subscription = s.id);
         PERFORM replicate.note_drift(s.id, counts.relid,
                                      coalesce(missing + extra + different, (
                 SELECT abs(publisher_rows - subscriber_rows)
@@ -178,7 +181,7 @@ BEGIN
     END IF;
     BEGIN
         IF EXISTS (SELECT FROM replicate.publication_tables
-                    WHERE relid = table_id AND publication_id = s.publication_id) THEN
+                    WHERE relid = table_id AND publication_id = s.publication_id AND is_captured) THEN
             PERFORM FROM replicate.validate(s.name, ARRAY[table_id::regclass::text])
               WHERE missing + extra + different > 0;
             -- What was skipped on purpose must not come back by itself.

@@ -1,7 +1,7 @@
 -- What has been defined and recorded.
 
 CREATE VIEW replicate.publications AS
-SELECT name AS publication, 'transactional' AS kind, whole_database,
+SELECT name AS publication, kind, whole_database,
        ARRAY(SELECT nspname::text FROM pg_catalog.pg_namespace WHERE oid = ANY (schemas) ORDER BY 1) AS schemas,
        tables, replicate_ddl
   FROM replicate.publication_settings;
@@ -32,7 +32,7 @@ COMMENT ON VIEW replicate.articles IS
 
 CREATE VIEW replicate.subscriptions AS
 SELECT s.name AS subscription, p.name AS publication, replicate.redact(s.dsn) AS dsn, s.on_conflict, s.paused,
-       s.validate_every, s.auto_resync, s.apply_delay, s.parameters
+       s.validate_every, s.auto_resync, s.apply_delay, s.parameters, s.schedule
   FROM replicate.subscription_settings s JOIN replicate.publication_settings p ON p.id = s.publication_id;
 COMMENT ON VIEW replicate.subscriptions IS 'The subscriptions and their options, without passwords.';
 

@@ -56,8 +56,8 @@ cut_has_writers(const List *relids)
 }
 
 /* Takes all the locks and returns InvalidOid, or takes none and returns a table that is busy. */
-Oid
-cut_try_locking(const List *relids)
+static Oid
+try_locking(const List *relids)
 {
 	for (int locked = 0; locked < list_length(relids); locked++)
 	{
@@ -72,8 +72,8 @@ cut_try_locking(const List *relids)
 	return InvalidOid;
 }
 
-void
-cut_await_table(Oid relid)
+static void
+await_table(Oid relid)
 {
 	LockRelationOid(relid, AccessShareLock);
 	UnlockRelationOid(relid, AccessShareLock);
@@ -85,22 +85,40 @@ cut_lock_tables(const List *relids)
 {
 	Oid busy;
 
-	while (OidIsValid(busy = cut_try_locking(relids)))
-		cut_await_table(busy);
+	while (OidIsValid(busy = try_locking(relids)))
+		await_table(busy);
 }
 
 /*
  * Waits until no transaction has DDL to commit, and keeps it so until cut_allow_ddl().  It does not
  * queue up, since new DDL would then wait for the old.
  */
-void
-cut_hold_off_ddl(void)
+static void
+hold_off_ddl(void)
 {
 	LOCKTAG gate = ddl_gate();
 
 	while (LockAcquire(&gate, ShareLock, false, true) == LOCKACQUIRE_NOT_AVAIL)
 		WaitForLockers(gate, ShareLock, false);
 	AcceptInvalidationMessages();
+}
+
+/* Holds off DDL, reads the articles anew and locks their tables. */
+void
+cut_freeze_schema(Subscription *subscription)
+{
+	for (;;)
+	{
+		Oid busy;
+
+		hold_off_ddl();
+		subscription_load_articles(subscription);
+		busy = try_locking(articles_tables(subscription->articles));
+		if (!OidIsValid(busy))
+			return;
+		cut_allow_ddl();
+		await_table(busy);
+	}
 }
 
 void

@@ -13,10 +13,8 @@
 /* These need a transaction. */
 extern void cut_await_writers(const List *relids);
 extern bool cut_has_writers(const List *relids);
-extern Oid cut_try_locking(const List *relids);
-extern void cut_await_table(Oid relid);
 extern void cut_lock_tables(const List *relids);
-extern void cut_hold_off_ddl(void);
+extern void cut_freeze_schema(Subscription *subscription);
 extern void cut_allow_ddl(void);
 extern bool cut_has_ddl(int32 publication, XLogRecPtr after, XLogRecPtr end);
 extern Snapshot cut_take(Cut *cut);

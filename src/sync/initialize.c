@@ -49,17 +49,6 @@ initialize_unplanned_articles(const Destination *destination, const List *articl
 }
 
 static List *
-tables_of(const List *articles)
-{
-	List *relids = NIL;
-	ListCell *cell;
-
-	foreach(cell, articles)
-		relids = lappend_oid(relids, ((Article *) lfirst(cell))->relid);
-	return relids;
-}
-
-static List *
 unloaded_tables(const Destination *destination)
 {
 	List *relids = NIL;
@@ -290,31 +279,6 @@ initialize_estimate_rows(const List *relids)
 	return (int64) rows;
 }
 
-/*
- * Holds off DDL, reads the articles anew and locks their tables.  Returns false, with DDL allowed,
- * if there are new ones, whose earlier writers have not been waited for.
- */
-static bool
-freeze_schema(Subscription *subscription)
-{
-	int64 stamp = subscription->articles_stamp;
-
-	for (;;)
-	{
-		Oid busy;
-
-		cut_hold_off_ddl();
-		subscription_load_articles(subscription);
-		busy = cut_try_locking(tables_of(subscription->articles));
-		if (!OidIsValid(busy) && subscription->articles_stamp <= stamp)
-			return true;
-		cut_allow_ddl();
-		if (!OidIsValid(busy))
-			return false;
-		cut_await_table(busy);
-	}
-}
-
 static void
 take_articles(Destination *destination, List *articles)
 {
@@ -420,7 +384,7 @@ load_at_cut(Destination *destination, const LoadDuties *duties, Snapshot snapsho
 		 is_loader(duties) || XLogRecPtrIsInvalid(subscription->trusted_lsn)
 			 ? cut.lsn
 			 : subscription->trusted_lsn);
-	unlock_others(destination, tables_of(all));
+	unlock_others(destination, articles_tables(all));
 	relids = unloaded_tables(destination);
 	progress_set_totals(list_length(subscription->articles), initialize_estimate_rows(relids));
 	progress_advance(list_length(subscription->articles) - list_length(relids), 0);
@@ -433,13 +397,17 @@ static LoadOutcome
 take_cut_and_load(Destination *destination, const LoadDuties *duties, bool plans)
 {
 	bool is_resumed = is_under_way(destination, duties);
+	int64 stamp = destination->subscription->articles_stamp;
 	LoadOutcome outcome = LOAD_RETRY;
 	bool began = catalog_begin();
 
 	progress_set_phase("waiting for transactions that write the tables", "");
-	cut_await_writers(plans ? tables_of(destination->subscription->articles)
+	cut_await_writers(plans ? articles_tables(destination->subscription->articles)
 							: unloaded_tables(destination));
-	if (freeze_schema(destination->subscription))
+	cut_freeze_schema(destination->subscription);
+
+	/* The writers of a table that has been added meanwhile have not been waited for. */
+	if (destination->subscription->articles_stamp <= stamp)
 	{
 		Cut cut;
 		Snapshot snapshot = cut_take(&cut);

@@ -39,6 +39,20 @@ change_for(Target *target, const Mismatch *mismatch)
 					true};
 }
 
+/* An apply routine takes the subscriber's whole row as the old one. */
+static Change
+delivered_change(Target *target, const Mismatch *mismatch)
+{
+	Change change = change_for(target, mismatch);
+
+	change.bypasses_routine = false;
+	if (mismatch->subscriber_rows != NULL &&
+		target_routine(target, change.operation)->invocation != NULL)
+		change.old_row =
+			target_read_row(target, mismatch->subscriber_rows, mismatch->subscriber_row, false);
+	return change;
+}
+
 static List *
 commands_for(const MendBatch *batch, MismatchKind kind)
 {
@@ -48,7 +62,8 @@ commands_for(const MendBatch *batch, MismatchKind kind)
 
 	foreach(cell, batch->mismatches)
 		if (((Mismatch *) lfirst(cell))->kind == kind)
-			changes[count++] = change_for(batch->target, lfirst(cell));
+			changes[count++] = (batch->mend->is_delivery ? delivered_change
+														 : change_for)(batch->target, lfirst(cell));
 	return fold_changes(changes, count);
 }
 
@@ -170,8 +185,9 @@ verify_batch(const MendBatch *batch, const List *suspects)
 	const Comparison *comparison = batch->mend->comparison;
 	List *rest;
 
-	if (batch->mismatches == NIL || !may_alter_rows(batch->target) ||
-		batch->target->type_differences[0] != '\0')
+	if (batch->mismatches == NIL ||
+		(batch->mend->is_delivery && article_has_routines(&batch->target->options)) ||
+		!may_alter_rows(batch->target) || batch->target->type_differences[0] != '\0')
 		return;
 	rest = batch->target->shape->identity == IDENTITY_KEY
 			   ? list_copy(suspects)
@@ -191,7 +207,7 @@ keep_replaced_rows(const MendBatch *batch)
 		const Mismatch *mismatch = lfirst(cell);
 
 		batch->mend->counts[mismatch->kind]++;
-		if (mismatch->kind != MISMATCH_MISSING)
+		if (mismatch->kind != MISMATCH_MISSING && !batch->mend->is_delivery)
 		{
 			Conflict conflict = mismatch_describe(batch->mend->comparison, mismatch);
 

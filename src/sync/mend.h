@@ -22,6 +22,8 @@ typedef struct Mend
 	Snapshot (*hold)(void *argument, Oid relid);
 	void *argument;
 
+	bool
+		is_delivery; /* differences are the publisher's changes, and no drift to keep a record of */
 	int64 counts[MISMATCH_KINDS];
 } Mend;
 

@@ -24,6 +24,7 @@
 #include "apply/watch.h"
 #include "queue/reader.h"
 #include "sync/initialize.h"
+#include "sync/refresh.h"
 #include "worker/agent.h"
 #include "worker/lockstep.h"
 #include "worker/process.h"
@@ -419,7 +420,16 @@ run_agent(void)
 	Agent agent = {0};
 	XLogRecPtr shown;
 
-	if (!agent_load(&agent) || agent_start(&agent) != LOAD_DONE)
+	if (!agent_load(&agent))
+		return;
+	if (agent.subscription->is_snapshot)
+	{
+		refresh_subscriber(agent.subscription->id, true);
+		registry_note_health();
+		registry_wake(WORKER_MANAGER);
+		return;
+	}
+	if (agent_start(&agent) != LOAD_DONE)
 		return;
 	before_shmem_exit(store_applied_lsn, PointerGetDatum(agent.destination));
 	while (!agent_is_outdated(&agent))

@@ -22,6 +22,7 @@
 #include "utils/memutils.h"
 #include "utils/snapmgr.h"
 
+#include "apply/conflict.h"
 #include "apply/join.h"
 #include "apply/owner.h"
 #include "apply/position.h"
@@ -31,6 +32,7 @@
 #include "sync/condition.h"
 #include "sync/cut.h"
 #include "sync/initialize.h"
+#include "sync/refresh.h"
 #include "worker/audit.h"
 #include "worker/await.h"
 #include "worker/hooks.h"
@@ -50,7 +52,8 @@ catch_up(Audit *audit, XLogRecPtr lsn, Oid locked_table)
 {
 	QueueExtent extent = {0};
 
-	if (await_delivery(audit->subscription->id, lsn, locked_table))
+	if (audit->subscription->is_snapshot ||
+		await_delivery(audit->subscription->id, lsn, locked_table))
 		return true;
 	if (audit->applier == NULL)
 		return false;
@@ -118,6 +121,8 @@ align(Audit *audit, Destination *destination, Oid relid)
 		else
 			compare_begin_reading(destination, destination_route(destination, relid)->target);
 		read_position(audit, destination, holds);
+		if (audit->subscription->is_snapshot)
+			return snapshot;
 		if (!is_delivered || destination->position.lsn < head)
 			require_nothing_pending(audit, &cut, relid, &destination->position);
 		aligned = cut_extend(snapshot, &cut, head, destination->position.lsn);
@@ -251,6 +256,16 @@ require_clean_transaction(const List *relids)
 			errhint("Commit first."));
 }
 
+static Subscription *
+load_subscription(int32 id)
+{
+	Subscription *subscription = subscription_load(id);
+
+	if (subscription == NULL)
+		elog(ERROR, "subscription %d does not exist", id);
+	return subscription;
+}
+
 static void
 audit_tables(Audit *audit, AuditVisitor visit, void *argument)
 {
@@ -278,13 +293,15 @@ audit_tables(Audit *audit, AuditVisitor visit, void *argument)
 		(Setting[]){{"row_security", "off"}, {time_zone ? "TimeZone" : NULL, time_zone}, {NULL}});
 
 	/* The first copy, or a backlog, is not waited for under any lock. */
-	await_delivery(request->subscription, GetXLogInsertEndRecPtr(), InvalidOid);
-	audit->subscription = subscription_load(request->subscription);
-	if (audit->subscription == NULL)
-		elog(ERROR, "subscription %d does not exist", request->subscription);
+	audit->subscription = load_subscription(request->subscription);
+	if (audit->subscription->is_snapshot)
+		await_refresh(request->subscription, 0, DT_NOEND);
+	else
+		await_delivery(request->subscription, GetXLogInsertEndRecPtr(), InvalidOid);
+	audit->subscription = load_subscription(request->subscription);
 	audit->reader = connect_to_subscriber(audit, time_zone);
 	audit->writer = request->writes ? connect_to_subscriber(audit, time_zone) : NULL;
-	if (request->delivers)
+	if (request->delivers && !audit->subscription->is_snapshot)
 	{
 		take_over_delivery(audit);
 		catch_up(audit, GetXLogInsertEndRecPtr(), InvalidOid);
@@ -307,10 +324,29 @@ audit_tables(Audit *audit, AuditVisitor visit, void *argument)
 	if (audit->writer != NULL)
 	{
 		position_make_durable(audit->writer);
-		if (audit->writer->has_conflicts)
+		if (audit->subscription->is_snapshot)
+			conflict_fetch_all(audit->writer->remote, audit->subscription->token,
+							   audit->subscription->name);
+		else if (audit->writer->has_conflicts)
 			await_conflicts(request->subscription);
 	}
 	AtEOXact_GUC(false, level);
+}
+
+/* Does an agent's work for a snapshot publication in this session. */
+void
+audit_refresh(int32 subscription)
+{
+	PreventCommandDuringRecovery("synchronize()");
+	registry_require();
+	require_clean_transaction(articles_tables(load_subscription(subscription)->articles));
+	registry_begin_session(subscription);
+	PG_ENSURE_ERROR_CLEANUP(registry_end_session, (Datum) 0);
+	{
+		refresh_subscriber(subscription, false);
+	}
+	PG_END_ENSURE_ERROR_CLEANUP(registry_end_session, (Datum) 0);
+	registry_end_session(0, (Datum) 0);
 }
 
 /*

@@ -32,6 +32,7 @@ typedef struct Audit
 typedef void (*AuditVisitor)(Audit *audit, Comparison *comparison, void *argument);
 
 extern void audit_run(AuditRequest request, AuditVisitor visit, void *argument);
+extern void audit_refresh(int32 subscription);
 extern Snapshot audit_hold_delivery(void *audit, Oid relid);
 
 #endif

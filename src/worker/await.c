@@ -177,3 +177,21 @@ await_capture(XLogRecPtr lsn, TimestampTz deadline)
 	ConditionVariableCancelSleep();
 	return is_queued(lsn);
 }
+
+/* Waits until a snapshot subscription is initialized, and for a refresh that is due by the
+ * deadline. */
+void
+await_refresh(int32 subscription, TimestampTz since, TimestampTz deadline)
+{
+	char *since_text = pstrdup(timestamptz_to_str(since));
+	char *deadline_text = pstrdup(timestamptz_to_str(deadline));
+
+	registry_require();
+	while (!rows_boolean(
+		catalog_query("SELECT replicate.is_refreshed($1::int, $2::timestamptz, $3::timestamptz)",
+					  PARAMETERS(integer_to_text(subscription), since_text, deadline_text)),
+		0, "is_refreshed"))
+		ConditionVariableTimedSleep(&registry->changed, STATE_RECHECK_MS,
+									wait_event_for(WAIT_FOR_WORKERS));
+	ConditionVariableCancelSleep();
+}

@@ -48,10 +48,26 @@ load_wanted_workers(void)
 }
 
 static bool
-has_publications(void)
+has_publications(const char *condition)
 {
-	return catalog_query("SELECT FROM replicate.publication_settings LIMIT 1", NO_PARAMETERS)
-		->count;
+	return catalog_query(
+			   psprintf("SELECT FROM replicate.publication_settings WHERE %s LIMIT 1", condition),
+			   NO_PARAMETERS)
+			   ->count > 0;
+}
+
+/* Returns false if that has to wait for capture to end. */
+static bool
+remove_slot(bool is_installed)
+{
+	if (registry_has_workers(MyDatabaseId, WORKER_CAPTURE))
+		return false;
+
+	/* In this order, a crash in between leaves a slot that the next manager drops. */
+	if (is_installed)
+		catalog_query("SELECT replicate.reset_queue()", NO_PARAMETERS);
+	slot_drop();
+	return true;
 }
 
 /* Returns whether the queue is within its budget. */
@@ -69,13 +85,13 @@ clean_up(void)
 	}
 }
 
-/* Checks that were due by the given time have a validator, which wakes us when it is done. */
+/* What was due by the given time has a worker, which wakes us when it is done. */
 static long
 until_next_check(TimestampTz since, long limit_ms)
 {
 	Rows *rows = catalog_query(
 		"SELECT least(ceil(extract(epoch FROM min(due_at) - now()) * 1000), $2::int) AS ms"
-		" FROM replicate.due_checks WHERE due_at > $1::timestamptz",
+		" FROM (TABLE replicate.due_checks UNION ALL TABLE replicate.due_refreshes) d WHERE due_at > $1::timestamptz",
 		PARAMETERS(timestamptz_to_str(since), integer_to_text(limit_ms)));
 
 	return (long) Max(rows_integer(rows, 0, "ms"), 0);
@@ -90,24 +106,17 @@ manage(bool was_woken)
 	List *wanted = is_installed ? load_wanted_workers() : NIL;
 	bool all_fit = registry_reconcile(wanted);
 
-	if (is_installed && has_publications())
-	{
-		trace_commit_token();
-
-		/* A table and its publication that were created side by side have not seen each other. */
-		if (was_woken)
-			catalog_query("SELECT replicate.review_tables()", NO_PARAMETERS);
-		return until_next_check(since, clean_up() && all_fit ? IDLE_INTERVAL_MS : BUSY_INTERVAL_MS);
-	}
-
-	if (registry_has_workers(MyDatabaseId, WORKER_CAPTURE))
+	if (!(is_installed && has_publications("kind <> 'snapshot'")) && !remove_slot(is_installed))
 		return EXIT_POLL_MS;
+	if (!is_installed || !has_publications("true"))
+		return wanted != NIL ? BUSY_INTERVAL_MS : -1;
 
-	/* In this order, a crash in between leaves a slot that the next manager drops. */
-	if (is_installed)
-		catalog_query("SELECT replicate.reset_queue()", NO_PARAMETERS);
-	slot_drop();
-	return wanted != NIL ? BUSY_INTERVAL_MS : -1;
+	trace_commit_token();
+
+	/* A table and its publication that were created side by side have not seen each other. */
+	if (was_woken)
+		catalog_query("SELECT replicate.review_tables()", NO_PARAMETERS);
+	return until_next_check(since, clean_up() && all_fit ? IDLE_INTERVAL_MS : BUSY_INTERVAL_MS);
 }
 
 static void

@@ -1,0 +1,1 @@
+-- The definitions by name, which survive pg_dump and pg_upgrade.

@@ -1,0 +1,1 @@
+-- Retention, backups and recovery from lost history.

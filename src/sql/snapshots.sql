@@ -1,0 +1,59 @@
+-- Snapshot publications, whose subscribers are refreshed as a whole.
+
+CREATE FUNCTION replicate.refresh_now(subscription int) RETURNS void
+    LANGUAGE c STRICT AS 'MODULE_PATHNAME', 'replicate_refresh_now';
+
+CREATE FUNCTION replicate.synchronize(name text) RETURNS void
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    s replicate.subscription_settings := replicate.find_subscription(name);
+    p replicate.publication_settings := (SELECT p FROM replicate.publication_settings p WHERE id = s.publication_id);
+BEGIN
+    IF p.kind <> 'snapshot' THEN
+        PERFORM replicate.fail('wrong_object_type', format('subscription "%s" is delivered continuously', s.name),
+                               format('To wait for it, run: SELECT replicate.wait_for_sync(%L);', s.name));
+    ELSIF s.paused THEN
+        PERFORM replicate.fail('object_not_in_prerequisite_state', format('subscription "%s" is paused', s.name),
+                               format('Run: SELECT replicate.resume_subscription(%L);', s.name));
+    END IF;
+    PERFORM replicate.require_original();
+    PERFORM replicate.require_readable(p);
+    PERFORM replicate.refresh_now(s.id);
+
+    -- The schedule counts from now.
+    PERFORM replicate.announce_ddl(to_agents => false);
+END
+$$;
+COMMENT ON FUNCTION replicate.synchronize IS 'Refreshes the subscriber of a snapshot publication now.';
+
+-- Two refreshes of one subscriber take turns.
+CREATE FUNCTION replicate.begin_refresh(subscription int) RETURNS void LANGUAGE sql
+    RETURN replicate.lock_direction(subscription, backwards => true);
+
+CREATE FUNCTION replicate.note_refresh(subscription int, stamp bigint, as_of timestamptz, rows bigint) RETURNS void
+LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
+    SELECT replicate.clear_error(subscription);
+    UPDATE replicate.subscription_state SET ready_stamp = stamp, refreshed_at = as_of WHERE id = subscription;
+    SELECT replicate.log_event(name, 'refreshed', format('%s rows', rows))
+      FROM replicate.subscription_settings WHERE id = subscription AND rows > 0;
+$$;
+
+/*
+ * For wait_for_sync(): has the subscriber had every refresh that it can expect between two times?
+ * Raises what ends the wait.
+ */
+CREATE FUNCTION replicate.is_refreshed(subscription int, since timestamptz, deadline timestamptz) RETURNS boolean
+LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    IF EXISTS (SELECT FROM replicate.due_refreshes d JOIN replicate.delivery_state s ON s.id = d.subscription
+                WHERE s.id = is_refreshed.subscription AND s.is_ready AND s.state <> 'stopped'
+                  AND (s.refreshed_at >= since OR (d.due_at <= deadline) IS NOT TRUE)) THEN
+        RETURN true;
+    END IF;
+    PERFORM replicate.check_wait(subscription, clock_timestamp() >= deadline, false);
+    RETURN false;
+END
+$$;
+
+CREATE FUNCTION replicate.await_refresh(subscription int, deadline timestamptz) RETURNS void
+    LANGUAGE c STRICT AS 'MODULE_PATHNAME', 'replicate_await_refresh';

@@ -1,0 +1,1 @@
+-- Reversing the roles of publisher and subscriber.

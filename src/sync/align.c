@@ -1,0 +1,52 @@
+/*
+ * align.c
+ *	  Brings a subscriber's columns and enum labels into line with the publisher's.
+ *
+ * This is for subscribers that have not had the DDL.  sql/alignment.sql writes the steps.
+ */
+#include "postgres.h"
+
+#include "apply/steps.h"
+#include "sync/align.h"
+
+static void
+align(Destination *destination, const char *phase)
+{
+	Rows *steps = catalog_query(
+		"SELECT *, dense_rank() OVER (ORDER BY guard COLLATE \"C\") - 1 AS guard_number"
+		" FROM replicate.alignment_steps($1::int) WHERE phase = $2 ORDER BY ordinal",
+		PARAMETERS(integer_to_text(destination->subscription->id), phase));
+	bool *is_needed = steps_evaluate_guards(destination->remote, steps);
+
+	for (int row = 0; row < steps->count; row++)
+	{
+		if (!is_needed[row])
+			continue;
+		destination_begin(destination);
+		steps_send(destination, steps, row);
+		steps_finish(destination, "alter");
+		destination_commit(destination);
+	}
+	destination_forget_all_targets(destination);
+}
+
+/* A new label cannot be used before it is committed. */
+void
+schema_align_types(Destination *destination)
+{
+	align(destination, "types");
+}
+
+/* The types of new columns must be there. */
+void
+schema_align_tables(Destination *destination)
+{
+	align(destination, "tables");
+}
+
+void
+schema_align(Destination *destination)
+{
+	schema_align_types(destination);
+	schema_align_tables(destination);
+}

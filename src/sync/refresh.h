@@ -1,0 +1,10 @@
+/*
+ * refresh.h
+ *	  Refreshes the subscriber of a snapshot publication.
+ */
+#ifndef REPLICATE_REFRESH_H
+#define REPLICATE_REFRESH_H
+
+extern void refresh_subscriber(int32 subscription, bool only_if_due);
+
+#endif
