@@ -16,7 +16,7 @@ SELECT replicate.create_publication('listed', tables => '{outside, sales.parted,
 SELECT replicate.create_publication('sales', schemas => '{sales}');
 SELECT replicate.create_publication('whole');
 SELECT * FROM replicate.publications ORDER BY 1;
-SELECT * FROM replicate.articles ORDER BY 1, 2;
+SELECT publication, table_name FROM replicate.articles ORDER BY 1, 2;
 
 -- Publishing must not make this fail.
 INSERT INTO sales.keyless VALUES (1);
@@ -42,7 +42,7 @@ SELECT replicate.drop_publication('bad');
 CREATE TABLE sales.later (id int PRIMARY KEY);
 ALTER TABLE sales.keyed RENAME TO renamed;
 DROP TABLE outside, sales.parted;
-SELECT * FROM replicate.articles ORDER BY 1, 2;
+SELECT publication, table_name FROM replicate.articles ORDER BY 1, 2;
 
 SELECT count(replicate.drop_publication(name)) FROM unnest('{empty,listed,sales,whole}'::text[]) name;
 SELECT count(*) FROM replicate.articles;

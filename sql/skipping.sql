@@ -85,7 +85,7 @@ RESET ROLE;
 GRANT EXECUTE ON FUNCTION replicate.pending_transactions, replicate.read_pending,
     replicate.browse_commands, replicate.read_commands, replicate.skip_transaction TO regress_operator;
 SET ROLE regress_operator;
-SELECT tables FROM replicate.pending_transactions('s');
+SELECT tables FROM replicate.pending_transactions('s') WHERE NOT tables ? 'DDL';
 SELECT statement FROM replicate.browse_commands(:'lsn', '{item}');
 SELECT statement FROM replicate.browse_commands(:'lsn');
 SELECT replicate.skip_transaction('s', :'lsn');

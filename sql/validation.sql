@@ -114,6 +114,6 @@ SELECT replicate.drop_publication('p');
 DROP TABLE item, secret, unpublished;
 DROP SEQUENCE counter;
 DROP FUNCTION is_auditor;
+DROP DATABASE regression_subscriber WITH (FORCE);
 DROP OWNED BY regress_auditor;
 DROP ROLE regress_auditor;
-DROP DATABASE regression_subscriber WITH (FORCE);

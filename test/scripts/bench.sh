@@ -1,7 +1,7 @@
 #!/bin/bash
 # make bench: runs a program of test/bench. Besides the variables of sandbox.sh:
 #
-#   ARGS  the program (race, live, mend, skip or check-cases) and its arguments; by default, race
+#   ARGS  the program (race, live, mend, skip, schemas, switchover or check-cases) and its arguments; by default, race
 
 source "$(dirname "$0")/sandbox.sh"
 
@@ -13,5 +13,5 @@ enter_sandbox
 cd "$checkout" || exit
 # shellcheck disable=SC2086 # ARGS holds words and patterns
 set -- ${ARGS:-race}
-[[ -x test/bench/$1 ]] || die "ARGS must begin with race, live, mend, skip or check-cases."
+[[ -x test/bench/$1 ]] || die "ARGS must begin with race, live, mend, skip, schemas, switchover or check-cases."
 python3 -B "test/bench/$1" "${@:2}"

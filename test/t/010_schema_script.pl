@@ -1,5 +1,4 @@
 # The subscriber's schema as script_schema() writes it, with pg_dump as the oracle.
-# The functions are loaded from the source tree, so the extension need not be installed.
 use strict;
 use warnings FATAL => 'all';
 
@@ -8,16 +7,14 @@ use PostgreSQL::Test::Cluster;
 use PostgreSQL::Test::Utils;
 use Test::More;
 
-my $functions = join '', "CREATE SCHEMA replicate;\n",
-  map { slurp_file($_) } sort glob "'$FindBin::RealBin/../../src/sql/script/*.sql'";
-
 my $publisher = start_node('publisher');
 my $subscriber = start_node('subscriber');
-$publisher->safe_psql('template1', $functions);
+$publisher->safe_psql('template1', 'CREATE EXTENSION replicate');
 my $version = $subscriber->safe_psql('postgres', 'SHOW server_version_num');
 
 my $all_tables = q{ARRAY(SELECT oid FROM pg_class
-                         WHERE relkind = 'r' AND relpersistence = 'p' AND oid >= 16384)};
+                         WHERE relkind = 'r' AND relpersistence = 'p' AND oid >= 16384
+                           AND relnamespace <> 'replicate'::regnamespace)};
 my $all_schemas = q{ARRAY(SELECT oid FROM pg_namespace
                           WHERE nspname !~ '^(pg_|information_schema$|replicate$)')};
 
@@ -54,6 +51,7 @@ sub dump_database
 	my ($dump, $errors) =
 	  run_command([ 'pg_dump', '--exclude-schema=replicate', @options, $node->connstr($db) ]);
 	die $errors if $errors =~ /error:/;
+	$dump =~ s/^--\n-- Name: (EXTENSION )?replicate; .*?^--\n\n.*?;\n\n\n//msg;
 	return $dump =~ s/^\\(un)?restrict .*\n//mgr;
 }
 
@@ -82,8 +80,8 @@ sub run_script
 		CREATE TEMP TABLE step (ordinal int, phase text, statement text);
 		$steps
 		SELECT statement FROM step WHERE phase = 'define' ORDER BY ordinal \\gexec\n$rows
-		SELECT statement FROM step WHERE phase <> 'define' ORDER BY ordinal \\gexec
-		SELECT count(*) FROM step;});
+		SELECT statement FROM step WHERE phase IN ('index', 'finish') ORDER BY ordinal \\gexec
+		SELECT count(*) FROM step WHERE phase <> 'undo';});
 	my ($needed) = $output =~ /(\d+)\z/;
 	return ($needed, $errors);
 }

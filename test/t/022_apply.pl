@@ -73,6 +73,7 @@ for my $change (
 	$pub->sync;
 }
 
+$pub->call('alter_publication', 'p', 'false');
 $pub->sql("ALTER TABLE item ADD extra int; INSERT INTO item VALUES (6, 'six', 6)");
 stops_with($pub, qr/extra/, 'a column that the subscriber lacks');
 $sub->sql('ALTER TABLE item ADD extra int');

@@ -1,4 +1,4 @@
-# The publisher's DDL neither fails because of replication nor makes it lose rows unseen.
+# DDL that is not replicated neither fails because of replication nor makes it lose rows unseen.
 use strict;
 use warnings FATAL => 'all';
 
@@ -16,7 +16,8 @@ sub tables
 }
 
 # The fifth article takes the place of the second and third.
-my ($pub, $sub) = replicated_pair($publisher, $subscriber, 'altered', tables(qw(a b c d)));
+my ($pub, $sub) =
+  replicated_pair($publisher, $subscriber, 'altered', tables(qw(a b c d)), replicate_ddl => 0);
 $pub->sql('BEGIN;' . tables('e') . 'DROP TABLE b, c; COMMIT; INSERT INTO e VALUES (2, 0)');
 $pub->sync;
 $sub->sql('DROP TABLE b, c');

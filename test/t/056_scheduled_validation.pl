@@ -65,7 +65,8 @@ drift($pub, "condition => 'id > 1'");
 is($pub->status('drift'), 1, 'a look at other rows does not clear it');
 resync($pub);
 
-# A rewrite changes rows without a trace in the stream.
+# Unless DDL is replicated, a rewrite changes rows without a trace in the stream.
+$pub->call('alter_publication', 'p', 'false');
 $pub->sql('ALTER TABLE item ALTER note TYPE text USING upper(note)');
 drift_comes_to(3, 'a rewrite is followed by a validation');
 resync($pub);

@@ -98,7 +98,7 @@ my $code = q{
 	CREATE FUNCTION secret(int) RETURNS int IMMUTABLE LANGUAGE plpgsql AS 'BEGIN RETURN $1 * 7; END';
 	REVOKE ALL ON FUNCTION secret FROM PUBLIC;
 };
-$_->sql($code) for $pub, $sub;
+$pub->sql($code);
 $pub->sql(
 	'CREATE ROLE auditor;
 	 GRANT SELECT ON null_int TO auditor;

@@ -90,7 +90,6 @@ for my $case (
 
 	skipped($change);
 	$pub->sql($later) if $later;
-	$sub->sql($later) if ($later // '') =~ /^ALTER/;
 	make_good($pub);
 	is_complete($name);
 }

@@ -148,10 +148,13 @@ sub call
 	return $self->sql("SELECT replicate.$function(" . join(', ', map { "'$_'" } @arguments) . ')');
 }
 
+# OPTIONS are named arguments.
 sub publish
 {
-	my ($self) = @_;
-	return $self->call('create_publication', 'p');
+	my ($self, %options) = @_;
+	my $arguments = join ', ', "'p'", map { "$_ => '$options{$_}'" } sort keys %options;
+
+	return $self->sql("SELECT replicate.create_publication($arguments)");
 }
 
 # The statement that subscribes a database or a connection string. OPTIONS are named arguments.

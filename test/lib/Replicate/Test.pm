@@ -68,12 +68,13 @@ sub database_pair
 }
 
 # Like database_pair, and returns when subscription "s" to publication "p" has its first copy.
+# The options are the subscription's, and replicate_ddl.
 sub replicated_pair
 {
 	my ($publisher, $subscriber, $name, $schema, %options) = @_;
 	my ($pub, $sub) = database_pair($publisher, $subscriber, $name, $schema);
 
-	$pub->publish;
+	$pub->publish(replicate_ddl => delete $options{replicate_ddl} // 'true');
 	$pub->subscribe($sub, %options);
 	$pub->sync;
 	return ($pub, $sub);
