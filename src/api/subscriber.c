@@ -1,6 +1,6 @@
 /*
  * subscriber.c
- *	  SQL's access to subscribers.  Nothing here changes their rows.
+ *	  SQL's access to subscribers.
  */
 #include "postgres.h"
 
@@ -15,6 +15,7 @@
 
 PG_FUNCTION_INFO_V1(replicate_redact);
 PG_FUNCTION_INFO_V1(replicate_ask_subscriber);
+PG_FUNCTION_INFO_V1(replicate_call_subscriber);
 PG_FUNCTION_INFO_V1(replicate_ask_position);
 PG_FUNCTION_INFO_V1(replicate_check_subscription);
 
@@ -55,6 +56,25 @@ replicate_ask_subscriber(PG_FUNCTION_ARGS)
 	remote = remote_connect(PG_GETARG_STRING(0), PG_GETARG_BOOL(1));
 	answer = remote_row_to_json(remote_query(remote, PG_GETARG_STRING(2), NO_PARAMETERS), 0);
 	return end_visit(caller, answer);
+}
+
+/*
+ * Calls one of our functions on a subscriber that has the extension, and commits durably.  The
+ * argument, which is JSON text, may hold passwords, so it stays out of the statement.
+ */
+Datum
+replicate_call_subscriber(PG_FUNCTION_ARGS)
+{
+	MemoryContext caller = begin_visit();
+	Remote *remote = remote_connect(PG_GETARG_STRING(0), false);
+	RemoteRows *rows;
+
+	remote_run(remote, "SET synchronous_commit = on");
+	rows = remote_query(remote,
+						psprintf("SELECT coalesce(replicate.%s($1)::text, '') AS answer",
+								 quote_identifier(PG_GETARG_STRING(1))),
+						PARAMETERS(PG_GETARG_STRING(2)));
+	return end_visit(caller, remote_text(rows, 0, "answer"));
 }
 
 /* Raises what loading the articles after the given id would.  Returns the subscriber's address. */
