@@ -9,6 +9,7 @@
 #include "utils/builtins.h"
 #include "utils/guc.h"
 #include "utils/lsyscache.h"
+#include "utils/rel.h"
 #include "utils/ruleutils.h"
 
 #include "api/api.h"
@@ -53,10 +54,19 @@ replicate_filter_to_sql(PG_FUNCTION_ARGS)
 	PG_RETURN_TEXT_P(cstring_to_text(sql));
 }
 
+static void
+blame_parameters(void *table)
+{
+	if (ERRCODE_TO_CATEGORY(geterrcode()) == ERRCODE_DATA_EXCEPTION)
+		errhint("Give the subscription parameters that suit the row filter of table \"%s\".",
+				(char *) table);
+}
+
 /* Raises an error unless a subscription's parameters suit one version of a table's filter. */
 Datum
 replicate_check_parameters(PG_FUNCTION_ARGS)
 {
+	ErrorContextCallback blame = {error_context_stack, blame_parameters};
 	ArticleOptions options;
 	Relation relation;
 	int level;
@@ -65,7 +75,10 @@ replicate_check_parameters(PG_FUNCTION_ARGS)
 	options = article_load_options(PG_GETARG_INT64(1));
 	relation = table_open(PG_GETARG_OID(0), AccessShareLock);
 	level = settings_push(value_settings);
+	blame.arg = RelationGetRelationName(relation);
+	error_context_stack = &blame;
 	filter_create(&options, PG_GETARG_STRING(2), shape_of_relation(relation, NIL));
+	error_context_stack = blame.previous;
 	AtEOXact_GUC(false, level);
 	table_close(relation, AccessShareLock);
 	PG_RETURN_VOID();

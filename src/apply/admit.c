@@ -123,45 +123,42 @@ passes_filter(const Target *target, Row row, XLogRecPtr lsn)
 	return passes;
 }
 
-/* Returns the row if it is published, else NULL. */
-static Row
-select_row(Destination *destination, const Target *target, Row row, XLogRecPtr lsn)
+static JudgedRow
+judge(Destination *destination, const Target *target, Row row, XLogRecPtr lsn)
 {
-	if (row == NULL || (target->filter != NULL && !passes_filter(target, row, lsn)) ||
-		(target->options.is_joined && !join_has_parent(destination->joins, target, row)))
-		return NULL;
-	return row;
+	bool passes = row != NULL && (target->filter == NULL || passes_filter(target, row, lsn));
+
+	return (JudgedRow){row, passes && (!target->options.is_joined ||
+									   join_has_parent(destination->joins, target->source, row))};
 }
 
 static bool
 select_rows(Destination *destination, Change *change, XLogRecPtr lsn)
 {
 	const Target *target = change->target;
-	bool is_update = change->operation == OPERATION_UPDATE;
-	Row old_row;
-	Row new_row;
+	bool is_partial = change->new_row != NULL && !change->is_whole && change->old_row != NULL;
+	JudgedRow after =
+		judge(destination, target,
+			  is_partial ? complete_row(target->source, change->new_row, change->old_row)
+						 : change->new_row,
+			  lsn);
+	JudgedRow before = change->operation == OPERATION_UPDATE && change->old_row == NULL
+						   ? after
+						   : judge(destination, target, change->old_row, lsn);
 
-	/* Unchanged large values are sent only if somebody needs them. */
-	Row whole_row = change->new_row != NULL && !change->is_whole && change->old_row != NULL
-						? complete_row(target->source, change->new_row, change->old_row)
-						: change->new_row;
-
-	new_row = select_row(destination, target, whole_row, lsn);
-	old_row = is_update && change->old_row == NULL
-				  ? new_row
-				  : select_row(destination, target, change->old_row, lsn);
 	if (destination->joins != NULL)
-		join_note_change(destination->joins, target, change->operation, old_row, new_row);
-	if (old_row == NULL && new_row == NULL)
+		join_note_change(destination->joins, target->source, before, after);
+	if (!before.is_published && !after.is_published)
 		return false;
 
-	if (new_row == NULL)
-		*change = (Change){change->target, old_row, NULL, OPERATION_DELETE, true};
-	else if (old_row == NULL)
-		*change = (Change){change->target, NULL, new_row, OPERATION_INSERT, true};
+	/* An update carries unchanged large values only if somebody needs them. */
+	if (!after.is_published)
+		*change = (Change){change->target, before.row, NULL, OPERATION_DELETE, true};
+	else if (!before.is_published)
+		*change = (Change){change->target, NULL, after.row, OPERATION_INSERT, true};
 	else if (target->options.on_update != NULL || target->options.is_joined ||
 			 target->shape->identity != IDENTITY_KEY)
-		change->new_row = new_row;
+		change->new_row = after.row;
 	change->old_row = narrow_row(target, change->old_row);
 	change->new_row = narrow_row(target, change->new_row);
 	if (change->new_row != NULL && !change->is_whole)

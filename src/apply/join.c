@@ -3,9 +3,9 @@
  *	  Decides by a parent table which rows are published.
  *
  * A change does not say what its row's parent was like, so parents are looked up in one snapshot,
- *and all changes up to that snapshot are delivered as one transaction (see worker/lockstep.c).
- *Where the snapshot misjudges a change, the parent has changed since.  The keys of such parents are
- *noted here, and their children are moved before the commit.
+ * and all changes up to that snapshot are delivered as one transaction (see worker/lockstep.c).
+ * Where the snapshot misjudges a change, the parent has changed since.  The keys of such parents
+ * are noted here, and their children are moved before the commit.
  */
 #include "postgres.h"
 
@@ -51,14 +51,6 @@ struct Joins
 	List *probes; /* of JoinEnd */
 };
 
-static Rows *
-load_ends(const Subscription *subscription)
-{
-	return catalog_query(
-		"SELECT * FROM replicate.join_ends($1::int, $2::jsonb) ORDER BY child",
-		PARAMETERS(integer_to_text(subscription->publication), subscription->parameters));
-}
-
 /* Returns the OIDs of the tables at both ends of the links. */
 List *
 join_tables(const Subscription *subscription)
@@ -102,7 +94,9 @@ join_begin(const Subscription *subscription, Snapshot snapshot)
 	MemoryContext caller = MemoryContextSwitchTo(context);
 	HASHCTL options = {.keysize = sizeof(Oid), .entrysize = sizeof(JoinTable), .hcxt = context};
 	Joins *joins = palloc(sizeof(Joins));
-	Rows *rows = load_ends(subscription);
+	Rows *rows = catalog_query(
+		"SELECT * FROM replicate.join_ends($1::int, $2::jsonb) ORDER BY child",
+		PARAMETERS(integer_to_text(subscription->publication), subscription->parameters));
 
 	*joins =
 		(Joins){context, snapshot,
@@ -115,7 +109,8 @@ join_begin(const Subscription *subscription, Snapshot snapshot)
 		{
 			JoinLink *link = palloc(sizeof(JoinLink));
 
-			*link = (JoinLink){child, rows_boolean(rows, row, "has_foreign_key"), makeStringInfo()};
+			*link =
+				(JoinLink){child, !rows_boolean(rows, row, "has_foreign_key"), makeStringInfo()};
 			joins->links = lappend(joins->links, link);
 		}
 		add_end(joins, rows, row);
@@ -187,14 +182,20 @@ probe(Joins *joins, JoinEnd *end, const char *key)
 	return found;
 }
 
-/* Is the parent of a whole row of the target's source shape published? */
-bool
-join_has_parent(Joins *joins, const Target *target, Row row)
+static JoinTable
+find_table(const Joins *joins, Oid relid)
 {
-	JoinTable *table =
-		joins ? hash_search(joins->tables, &target->shape->relid, HASH_FIND, NULL) : NULL;
-	JoinEnd *end = table != NULL ? table->to_parent : NULL;
-	char *key = end != NULL ? key_of(end, target->source, row) : NULL;
+	JoinTable *table = joins ? hash_search(joins->tables, &relid, HASH_FIND, NULL) : NULL;
+
+	return table != NULL ? *table : (JoinTable){relid};
+}
+
+/* Is the parent of a whole row published? */
+bool
+join_has_parent(Joins *joins, const Shape *shape, Row row)
+{
+	JoinEnd *end = find_table(joins, shape->relid).to_parent;
+	char *key = end != NULL ? key_of(end, shape, row) : NULL;
 
 	/* Without a link, the table has been dropped or is about to be mended under other options. */
 	if (key == NULL)
@@ -209,43 +210,62 @@ join_has_parent(Joins *joins, const Target *target, Row row)
 	return end->last_answer;
 }
 
-static List *
-ends_to_children(Joins *joins, Oid relid)
-{
-	JoinTable *table = hash_search(joins->tables, &relid, HASH_FIND, NULL);
-
-	return table != NULL ? table->to_children : NIL;
-}
-
 static void
-add_key(JoinLink *link, const char *key)
+add_key(const JoinEnd *end, const Shape *shape, Row row)
 {
+	JoinLink *link = end->link;
+	char *key = key_of(end, shape, row);
+
 	link->has_all_keys |= link->keys->len > MOST_KEY_BYTES;
 	if (key != NULL && !link->has_all_keys)
 		append_item(link->keys, ",", key);
 }
 
-/* Each of the rows is NULL unless it is published. */
+static bool
+keeps_key(const JoinEnd *end, const Shape *shape, Row old_row, Row new_row)
+{
+	char *old_key = old_row ? key_of(end, shape, old_row) : NULL;
+	char *new_key = new_row ? key_of(end, shape, new_row) : NULL;
+
+	return old_key != NULL && new_key != NULL && strcmp(old_key, new_key) == 0;
+}
+
+/* The row comes to the subscriber or goes from it, and so must its children. */
 void
-join_note_change(Joins *joins, const Target *target, Operation operation, Row old_row, Row new_row)
+join_note_row(Joins *joins, const Shape *shape, Row row)
 {
 	ListCell *cell;
 
-	foreach(cell, ends_to_children(joins, target->shape->relid))
+	foreach(cell, find_table(joins, shape->relid).to_children)
+		add_key(lfirst(cell), shape, row);
+}
+
+/* The rows are whole, and NULL where the operation has none. */
+void
+join_note_change(Joins *joins, const Shape *shape, JudgedRow before, JudgedRow after)
+{
+	JoinTable table = find_table(joins, shape->relid);
+	ListCell *cell;
+
+	/* The old parent may have entered only now, so that the subscriber lacks the children. */
+	bool stays =
+		before.is_published && after.is_published &&
+		(table.to_parent == NULL || keeps_key(table.to_parent, shape, before.row, after.row));
+
+	foreach(cell, table.to_children)
 	{
 		const JoinEnd *end = lfirst(cell);
-		char *old_key;
-		char *new_key;
+		bool has_same_key = keeps_key(end, shape, before.row, after.row);
 
-		/* Its children are yet to come. */
-		if (operation == OPERATION_INSERT && end->link->has_foreign_key)
+		/* Even a foreign key lets another row take its place before the transaction ends. */
+		if (before.row != NULL && !before.is_published && !has_same_key)
+			end->link->may_have_orphans = true;
+		if (before.row == NULL ? !end->link->may_have_orphans : stays && has_same_key)
 			continue;
-		old_key = old_row ? key_of(end, target->source, old_row) : NULL;
-		new_key = new_row ? key_of(end, target->source, new_row) : NULL;
-		if (old_key != NULL && new_key != NULL && strcmp(old_key, new_key) == 0)
-			continue;
-		add_key(end->link, old_key);
-		add_key(end->link, new_key);
+		if (before.is_published)
+			add_key(end, shape, before.row);
+		if (after.is_published)
+			add_key(end, shape, after.row);
 	}
 }
 
@@ -255,7 +275,7 @@ join_note_all(Joins *joins, Oid relid)
 {
 	ListCell *cell;
 
-	foreach(cell, ends_to_children(joins, relid))
+	foreach(cell, find_table(joins, relid).to_children)
 		((JoinEnd *) lfirst(cell))->link->has_all_keys = true;
 }
 

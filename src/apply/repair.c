@@ -13,6 +13,7 @@
 
 #include "apply/blockers.h"
 #include "apply/conflict.h"
+#include "apply/join.h"
 #include "apply/position.h"
 #include "apply/repair.h"
 #include "apply/source.h"
@@ -132,13 +133,20 @@ declare_conflict(const Repair *repair, const char *kind, const char *what, Row k
 			"The rows are in replicate.conflicts. A resync of the table lets the publisher win."));
 }
 
+static RemoteRows *
+fetch_row(const Repair *repair, Row key_row)
+{
+	StatementForm form = {.kind = STATEMENT_FETCH, .is_small = !repair->target->has_unique_key};
+
+	return command_query(repair->destination,
+						 command_for_row(statement_for(repair->target, form), key_row, NULL));
+}
+
 /* Returns the subscriber's row with that key as JSON, or NULL. */
 static char *
 find_row(const Repair *repair, Row key_row)
 {
-	StatementForm form = {.kind = STATEMENT_FETCH, .is_small = !repair->target->has_unique_key};
-	Command *command = command_for_row(statement_for(repair->target, form), key_row, NULL);
-	RemoteRows *rows = command_query(repair->destination, command);
+	RemoteRows *rows = fetch_row(repair, key_row);
 
 	return remote_count(rows) > 0 ? remote_row_to_json(rows, 0) : NULL;
 }
@@ -237,6 +245,24 @@ repair_miss(Repair *repair, RemoteFailure *failure)
 	return false;
 }
 
+/* A row whose parent has left would go at the end of the round, so it is no conflict. */
+static bool
+remove_if_leaving(const Repair *repair, const RemoteRows *rows, int row)
+{
+	const Target *target = repair->target;
+	Joins *joins = repair->destination->joins;
+	Row stored;
+
+	if (!target->options.is_joined || joins == NULL)
+		return false;
+	stored = target_read_row(target, rows, row, false);
+	if (join_has_parent(joins, target->shape, stored))
+		return false;
+	join_note_row(joins, target->shape, stored);
+	make_change(repair, OPERATION_DELETE, stored, NULL);
+	return true;
+}
+
 /* A row that the publisher has too gets its version; any other goes. */
 static void
 displace(const Repair *repair, const RemoteRows *rows, int row, const char *why)
@@ -244,6 +270,8 @@ displace(const Repair *repair, const RemoteRows *rows, int row, const char *why)
 	Row key_row = target_read_row(repair->target, rows, row, true);
 	Row current;
 
+	if (remove_if_leaving(repair, rows, row))
+		return;
 	declare_conflict(repair, "unique_violation", why, key_row, remote_row_to_json(rows, row));
 	current = repair->target->shape->identity == IDENTITY_KEY ? borrow_row(repair, key_row) : NULL;
 	make_change(repair, current ? OPERATION_UPDATE : OPERATION_DELETE, key_row, current);
@@ -286,6 +314,9 @@ repair_collision(Repair *repair, RemoteFailure *failure)
 		clear_index(repair, failure);
 		return;
 	}
+	if (repair->target->options.is_joined &&
+		remove_if_leaving(repair, fetch_row(repair, change->new_row), 0))
+		return;
 	declare_conflict(repair, "insert_exists", "a row with that key exists", change->new_row,
 					 occupant);
 	route_of(repair)->rows_replaced++;
@@ -341,8 +372,7 @@ repair_change(Destination *destination, Change change, const Position *transacti
 	catalog_end(repair.began_transaction);
 }
 
-/* Deals with a failed check of a deferrable key, at the end of a transaction, or raises an error.
- */
+/* Deals with a failed check of a deferrable key at a transaction's end, or raises an error. */
 void
 repair_duplicates(Destination *destination, const Position *transaction, RemoteFailure *failure)
 {

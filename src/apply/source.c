@@ -63,13 +63,12 @@ source_condition(const Subscription *subscription, const Target *target, bool on
 {
 	if (!target->options.is_joined && (only_join || target->filter == NULL))
 		return NULL;
-	return rows_text(
-		catalog_query(
-			"SELECT replicate.row_condition($1::int, $2::oid, $3::jsonb, only_join => $4::bool) AS condition",
-			PARAMETERS(integer_to_text(subscription->publication),
-					   integer_to_text(target->shape->relid), subscription->parameters,
-					   only_join ? "t" : "f")),
-		0, "condition");
+	return rows_text(catalog_query("SELECT replicate.row_condition($1::int, $2::oid, $3::jsonb,"
+								   " only_join => $4::bool) AS condition",
+								   PARAMETERS(integer_to_text(subscription->publication),
+											  integer_to_text(target->shape->relid),
+											  subscription->parameters, only_join ? "t" : "f")),
+					 0, "condition");
 }
 
 /* The table must have the columns of the target's shape. */

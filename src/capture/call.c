@@ -3,17 +3,15 @@
  *	  Records the calls of procedures whose execution is replicated.
  *
  * One record with the call precedes its row changes, and an empty one follows them.  An agent
- *either makes the call and leaves out what lies between, or ignores the two and delivers the rows.
- *Those are always right, so a call is not recorded wherever there is doubt.
+ * either makes the call and leaves out what lies between, or ignores the two and delivers the rows.
+ * Those are always right, so a call is not recorded wherever there is doubt.
  */
 #include "postgres.h"
 
 #include "access/htup_details.h"
 #include "access/xact.h"
-#include "catalog/pg_collation.h"
-#include "catalog/pg_language.h"
+#include "catalog/pg_authid.h"
 #include "catalog/pg_proc.h"
-#include "commands/proclang.h"
 #include "executor/executor.h"
 #include "funcapi.h"
 #include "miscadmin.h"
@@ -31,23 +29,21 @@
 #include "capture/ddl.h"
 #include "capture/inject.h"
 #include "catalog/capture.h"
+#include "catalog/query.h"
 #include "catalog/role.h"
 #include "format/shape.h"
 
 static bool is_in_call = false;
 
-/* A body that may commit cannot be run in one transaction, and DDL is replicated anyway. */
 static bool
-is_replayable(HeapTuple procedure)
+is_replayable(Oid procedure)
 {
-	Oid language = ((Form_pg_proc) GETSTRUCT(procedure))->prolang;
-	bool is_null;
-	Datum source = SysCacheGetAttr(PROCOID, procedure, Anum_pg_proc_prosrc, &is_null);
+	SavedRole saved = role_assume(BOOTSTRAP_SUPERUSERID);
+	Rows *rows = catalog_query("SELECT replicate.replay_obstacle($1::oid) AS obstacle",
+							   PARAMETERS(integer_to_text(procedure)));
 
-	return (language == SQLlanguageId || language == get_language_oid("plpgsql", true)) &&
-		   !DatumGetBool(DirectFunctionCall2Coll(
-			   texticregexeq, C_COLLATION_OID, source,
-			   CStringGetTextDatum("\\m(commit|rollback|call|do|create|alter|drop)\\M")));
+	role_restore(saved);
+	return rows_text(rows, 0, "obstacle") == NULL;
 }
 
 /* Turns the arguments into constants, so that they are evaluated once. */
@@ -169,7 +165,7 @@ call_begin(PlannedStmt **plan, ParamListInfo parameters)
 	ListCell *cell;
 	char *record;
 
-	if (procedure == NULL || !is_replayable(procedure) || has_anonymous_argument(call))
+	if (procedure == NULL || has_anonymous_argument(call) || !is_replayable(call->funcid))
 		return NIL;
 	*plan = copyObject(*plan);
 	call = ((CallStmt *) (*plan)->utilityStmt)->funcexpr;

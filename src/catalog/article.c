@@ -18,9 +18,10 @@ article_load_options(int64 version)
 
 	if (version == 0)
 		return options;
-	rows = catalog_query(
-		"SELECT (options).*, attnum FROM replicate.article_versions LEFT JOIN unnest((options).columns) attnum ON true WHERE id = $1::bigint",
-		PARAMETERS(integer_to_text(version)));
+	rows =
+		catalog_query("SELECT (options).*, attnum FROM replicate.article_versions"
+					  " LEFT JOIN unnest((options).columns) attnum ON true WHERE id = $1::bigint",
+					  PARAMETERS(integer_to_text(version)));
 	if (rows->count == 0)
 		bytes_report_damage();
 	options.target = rows_text(rows, 0, "target");

@@ -41,10 +41,24 @@ $$;
 CREATE FUNCTION replicate.has_parameters(filter text) RETURNS boolean LANGUAGE sql STABLE
     RETURN filter LIKE '%:funcid ' || 'replicate.parameter(text)'::regprocedure::oid || ' %';
 
+-- The "=" of a column's type, which is beyond the pinned search path if an extension defines it.
+CREATE FUNCTION replicate.equality_of(relid oid, number int2) RETURNS text
+LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
+    SELECT coalesce((
+        SELECT format('OPERATOR(%s.=)', oprnamespace::regnamespace)
+          FROM pg_attribute JOIN pg_type t ON t.oid = atttypid
+          JOIN pg_type base ON base.oid = coalesce(nullif(t.typbasetype, 0), t.oid)
+          JOIN pg_operator ON (oprname, oprleft, oprright, oprnamespace)
+                            = ('=', base.oid, base.oid, base.typnamespace)
+         WHERE (attrelid, attnum) = (relid, number) AND base.typtype = 'b' AND base.oid >= 16384), '=')
+$$;
+
 CREATE VIEW replicate.join_links AS
 SELECT publication_id, relid AS child, (options).join_parent AS parent,
        replicate.column_names(relid, (options).join_columns) AS child_columns,
-       replicate.column_names((options).join_parent, (options).parent_columns) AS parent_columns
+       replicate.column_names((options).join_parent, (options).parent_columns) AS parent_columns,
+       ARRAY(SELECT replicate.equality_of((options).join_parent, attnum)
+               FROM unnest((options).parent_columns) attnum) AS operators
   FROM replicate.article_settings WHERE (options).join_parent IS NOT NULL;
 
 CREATE FUNCTION replicate.joined_tables(publication int) RETURNS SETOF oid
@@ -68,8 +82,42 @@ $$;
 
 CREATE FUNCTION replicate.join_clause(link replicate.join_links, child_alias text, parent_alias text)
 RETURNS text LANGUAGE sql IMMUTABLE
-    RETURN (SELECT string_agg(format('%s.%I = %s.%I', parent_alias, p, child_alias, c), ' AND ')
-              FROM unnest((link).child_columns, (link).parent_columns) u(c, p));
+    RETURN (SELECT string_agg(format('%s.%I %s %s.%I', parent_alias, p, operator, child_alias, c), ' AND ')
+              FROM unnest((link).child_columns, (link).parent_columns, (link).operators) u(c, p, operator));
+
+-- Preparing a statement runs none of its tables' code.
+CREATE FUNCTION replicate.is_comparable(link replicate.join_links) RETURNS boolean
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    EXECUTE format('PREPARE replicate_join AS SELECT FROM ONLY %s c, ONLY %s p WHERE %s',
+                   link.child::regclass, link.parent::regclass, replicate.join_clause(link, 'c', 'p'));
+    DEALLOCATE replicate_join;
+    RETURN true;
+EXCEPTION WHEN undefined_function OR ambiguous_function THEN
+    RETURN false;
+END
+$$;
+
+-- The child's parent, that one's parent and so on.  A cycle ends with the child.
+CREATE FUNCTION replicate.join_ancestors(link replicate.join_links) RETURNS SETOF oid
+LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
+    WITH RECURSIVE line(member) AS (
+        SELECT link.parent
+        UNION
+        SELECT parent FROM line
+          JOIN replicate.join_links ON (publication_id, child) = (link.publication_id, member))
+    SELECT member FROM line
+$$;
+
+-- A child is read as its owner, whose rights must not go to the code of another's filter.
+CREATE FUNCTION replicate.runs_foreign_code(link replicate.join_links) RETURNS boolean
+LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
+    SELECT EXISTS (
+        SELECT FROM replicate.join_ancestors(link) ancestor JOIN pg_class a ON a.oid = ancestor
+          JOIN replicate.article_settings s ON (s.publication_id, s.relid) = (link.publication_id, ancestor),
+               replicate.filter_objects((s.options).filter), pg_class c
+         WHERE c.oid = link.child AND NOT pg_has_role(a.relowner, c.relowner, 'USAGE'))
+$$;
 
 -- SQL for the published rows of a table, which is "t" followed by the depth unless that is 0.
 CREATE FUNCTION replicate.row_condition(
@@ -92,15 +140,14 @@ BEGIN
 END
 $$;
 
--- The values of a JSON array of texts, in the types of some columns.
-CREATE FUNCTION replicate.key_values(key text, relid oid, names name[]) RETURNS text
+-- SQL for a row at one end of a link to match a key from the other end, a JSON array of texts.
+CREATE FUNCTION replicate.key_clause(link replicate.join_links, relid oid, alias text, key text) RETURNS text
 LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
-    SELECT string_agg(format('(%s ->> %s)::%s', key, n - 1, format_type(atttypid, -1)), ', ' ORDER BY n)
-      FROM unnest(names) WITH ORDINALITY u(name, n) JOIN pg_attribute ON (attrelid, attname) = (relid, name)
+    SELECT string_agg(format('%s.%I %s (%s ->> %s)::%s', alias, CASE relid WHEN link.child THEN c ELSE p END,
+                             operator, key, n - 1, format_type(atttypid, -1)), ' AND ')
+      FROM unnest(link.child_columns, link.parent_columns, link.operators) WITH ORDINALITY u(c, p, operator, n)
+      JOIN pg_attribute ON (attrelid, attname) IN ((link.child, c), (link.parent, p)) AND attrelid <> relid
 $$;
-
-CREATE FUNCTION replicate.column_list(alias text, names name[]) RETURNS text LANGUAGE sql IMMUTABLE
-    RETURN (SELECT string_agg(format('%s.%I', alias, name), ', ') FROM unnest(names) name);
 
 -- For apply/join.c: each link's ends in the tables that have rows.  The child's have a probe.
 CREATE FUNCTION replicate.join_ends(publication int, parameters jsonb)
@@ -111,13 +158,13 @@ LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
                     WHERE (conrelid, confrelid) = (l.child, l.parent) AND convalidated
                       AND replicate.column_names(conrelid, conkey) = l.child_columns
                       AND replicate.column_names(confrelid, confkey) = l.parent_columns),
-           leaf, replicate.column_numbers(leaf, e.names), e.probe, (SELECT relowner FROM pg_class WHERE oid = l.parent)
+           leaf, replicate.column_numbers(leaf, e.names), e.probe,
+           (SELECT relowner FROM pg_class WHERE oid = l.parent)
       FROM replicate.join_links l,
            LATERAL (VALUES
                (l.child, l.child_columns, format(
-                    'SELECT FROM %s t WHERE (%s) = (%s) AND %s', l.parent::regclass,
-                    replicate.column_list('t', l.parent_columns),
-                    replicate.key_values('$1::jsonb', l.child, l.child_columns),
+                    'SELECT FROM %s t WHERE %s AND %s', l.parent::regclass,
+                    replicate.key_clause(l, l.parent, 't', '$1::jsonb'),
                     replicate.row_condition(publication, l.parent, parameters))),
                (l.parent, l.parent_columns, NULL)) e(root, names, probe),
            replicate.descendants(ARRAY[e.root]) leaf
@@ -131,18 +178,18 @@ RETURNS text LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     alias text := concat('t', nullif(depth, 0));
     link replicate.join_links;
+    target text;
 BEGIN
     SELECT * INTO link FROM replicate.join_links WHERE (publication_id, child) = (publication, table_id);
     IF keys IS NULL THEN
         RETURN 'true';
     ELSIF table_id = top THEN
-        RETURN format('(%s) IN (SELECT %s FROM jsonb_array_elements(%L) key)',
-                      replicate.column_list(alias, link.child_columns),
-                      replicate.key_values('key', link.parent, link.parent_columns), keys);
+        RETURN format('EXISTS (SELECT FROM jsonb_array_elements(%L) key WHERE %s)',
+                      keys, replicate.key_clause(link, table_id, alias, 'key'));
+    ELSIF on_subscriber THEN
+        target := ((replicate.settings_of(publication, link.parent)).options).target;
     END IF;
-    RETURN format('EXISTS (SELECT FROM %s t%s WHERE %s AND %s)',
-                  coalesce(CASE WHEN on_subscriber THEN ((replicate.settings_of(publication, link.parent)).options).target END,
-                           link.parent::regclass::text),
+    RETURN format('EXISTS (SELECT FROM %s t%s WHERE %s AND %s)', coalesce(target, link.parent::regclass::text),
                   depth + 1, replicate.join_clause(link, alias, 't' || depth + 1),
                   replicate.descent_condition(publication, link.parent, top, keys, on_subscriber, depth + 1));
 END
@@ -155,7 +202,8 @@ LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
     WITH RECURSIVE line(member, depth) AS (
         SELECT top, 0
         UNION ALL
-        SELECT child, depth + 1 FROM line JOIN replicate.join_links ON (publication_id, parent) = (publication, member))
+        SELECT child, depth + 1 FROM line
+          JOIN replicate.join_links ON (publication_id, parent) = (publication, member))
     SELECT leaf, depth,
            replicate.descent_condition(publication, member, top, keys, false) || ' AND '
                || replicate.row_condition(publication, member, parameters, only_join => true),

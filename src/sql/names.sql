@@ -47,7 +47,8 @@ BEGIN
     PERFORM replicate.fail('wrong_object_type', format('cannot publish %s', relid), hint)
        FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace,
             LATERAL (SELECT CASE
-                WHEN relkind NOT IN ('r', 'p') THEN 'Only tables can be listed; replicate.add_article() takes other objects.'
+                WHEN relkind NOT IN ('r', 'p')
+                    THEN 'Only tables can be listed; replicate.add_article() takes other objects.'
                 WHEN relpersistence <> 'p' THEN 'Changes of temporary and unlogged tables are not in WAL.'
                 WHEN NOT replicate.is_user_schema(nspname) THEN 'System tables cannot be published.'
                 WHEN replicate.is_extension_member(c.oid) THEN 'The table belongs to an extension.'
@@ -96,12 +97,14 @@ CREATE FUNCTION replicate.find_routine(name text, search_path name[]) RETURNS oi
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
     PERFORM set_config('search_path', replicate.path_text(search_path), true);
-    RETURN CASE WHEN pg_catalog.right(name, 1) OPERATOR(pg_catalog.=) ')' THEN name::pg_catalog.regprocedure::pg_catalog.oid
+    RETURN CASE WHEN pg_catalog.right(name, 1) OPERATOR(pg_catalog.=) ')'
+                THEN name::pg_catalog.regprocedure::pg_catalog.oid
                 ELSE name::pg_catalog.regproc::pg_catalog.oid END;
 EXCEPTION
     WHEN ambiguous_function THEN
         RAISE ambiguous_function USING MESSAGE = SQLERRM, HINT = 'Give the types of its arguments too.';
-    WHEN syntax_error_or_access_rule_violation OR data_exception OR invalid_schema_name OR feature_not_supported THEN
+    WHEN syntax_error_or_access_rule_violation OR data_exception OR invalid_schema_name
+         OR feature_not_supported THEN
         RETURN NULL;
 END
 $$;
@@ -141,7 +144,8 @@ DECLARE
                      ORDER BY attname = name DESC LIMIT 1);
 BEGIN
     IF number IS NULL THEN
-        PERFORM replicate.fail('undefined_column', format('table %s has no column "%s"', relid, name), 'Check its spelling.');
+        PERFORM replicate.fail('undefined_column', format('table %s has no column "%s"', relid, name),
+                               'Check its spelling.');
     END IF;
     RETURN number;
 END

@@ -41,29 +41,59 @@ CREATE FUNCTION replicate.column_numbers(relid oid, names name[]) RETURNS int2[]
                    JOIN pg_catalog.pg_attribute a ON (a.attrelid, a.attname) = (relid, u.name) ORDER BY n);
 
 /*
- * SQL for a partition's rows that needs no partitioned table.  The server takes the remainder of
- * the key's hash plus a constant, and an array's hash is its only element's plus 31.
+ * SQL for what the server computes from the columns of a hash partition's key, as a number that is
+ * not negative.  The hash of an array is that of its only element plus 31.
  */
+CREATE FUNCTION replicate.partition_hash(columns text[]) RETURNS text
+LANGUAGE plpgsql IMMUTABLE SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    modulus CONSTANT numeric := 2::numeric ^ 64;
+    hash text := '0';
+    name text;
+BEGIN
+    FOREACH name IN ARRAY columns LOOP
+        hash := format(
+            '(SELECT CASE WHEN b IS NULL THEN a'
+            ' ELSE a # ((b + 5305509591434766563 + (a << 54) + (a::bit(64) >> 7)::bigint + 5 * %1$s / 2)'
+            ' %% %1$s - %1$s / 2)::bigint END FROM (SELECT %2$s::bigint, CASE WHEN %3$s IS NOT NULL'
+            ' THEN hash_array_extended(ARRAY[%3$s], 8816678312871386365) - 31.0 END) h(a, b))',
+            round(modulus), hash, name);
+    END LOOP;
+    RETURN format('(%1$s + %2$s) %% %2$s', hash, round(modulus));
+END
+$$;
+
+-- The columns by which a partition's rows are chosen, with the strategy of each level.
+CREATE FUNCTION replicate.partition_keys(leaf oid) RETURNS TABLE (strategy "char", type oid, collation_id oid)
+LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
+    SELECT partstrat, atttypid, k.collation_id
+      FROM replicate.ancestors(leaf) JOIN pg_partitioned_table ON partrelid = ancestor,
+           unnest(partattrs::int2[], partcollation::oid[]) k(attnum, collation_id)
+      LEFT JOIN LATERAL (SELECT atttypid FROM pg_attribute a
+                          WHERE (attrelid, a.attnum) = (partrelid, k.attnum)) a ON true
+$$;
+
+-- SQL for a partition's rows that needs no partitioned table.
 CREATE FUNCTION replicate.partition_scope(leaf oid) RETURNS text
 LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp SET DateStyle = ISO SET IntervalStyle = postgres
-SET extra_float_digits = 3 SET standard_conforming_strings = on AS $$
+SET TimeZone = UTC SET extra_float_digits = 3 SET standard_conforming_strings = on AS $$
 DECLARE
-    scope text := regexp_replace(
-        coalesce(pg_get_partition_constraintdef(leaf), 'true'),
-        'satisfies_hash_partition\(''\d+''::oid, (\d+), (\d+), ("(?:[^"]|"")+"|\w+)\)',
-        '(CASE WHEN \3 IS NULL THEN 0 ELSE (hash_array_extended(ARRAY[\3], 8816678312871386365)::numeric'
-        ' - 31 + 23752253665144318179) % 18446744073709551616 END % \1 = \2)', 'g');
+    name CONSTANT text := '(?:"(?:[^"]|"")+"|\w+)';
+    scope text := coalesce(pg_get_partition_constraintdef(leaf), 'true');
+    test text[];
 BEGIN
-    IF scope LIKE '%satisfies\_hash\_partition(%' OR EXISTS (
-        SELECT FROM pg_partitioned_table JOIN pg_attribute ON (attrelid, attnum) = (partrelid, partattrs[0])
-         WHERE partrelid IN (SELECT ancestor FROM replicate.ancestors(leaf))
-           AND partstrat = 'h' AND atttypid >= 16384)
-    THEN
-        PERFORM replicate.fail('feature_not_supported',
-            format('cannot merge partition %s into one table on the subscriber', leaf::regclass),
-            'Publish the table without target and columns, or give each partition its own.',
-            'A hash partition''s key must be one column of a built-in type.');
-    END IF;
+    -- An enum's hash, for one, is that of an OID.
+    PERFORM replicate.fail('feature_not_supported',
+                format('cannot merge partition %s into one table on the subscriber', leaf::regclass),
+                'Publish the table without target and columns, or give each partition its own.',
+                'A hash partition''s key must consist of columns of built-in types.')
+       FROM replicate.partition_keys(leaf) WHERE strategy = 'h' AND (type < 16384) IS NOT TRUE;
+    FOR test IN SELECT regexp_matches(
+        scope, format('(satisfies_hash_partition\(''\d+''::oid, (\d+), (\d+)((?:, %s)+)\))', name), 'g')
+    LOOP
+        scope := replace(scope, test[1], format('(%s %% %s = %s)', replicate.partition_hash(
+            ARRAY(SELECT (regexp_matches(test[4], name, 'g'))[1])), test[2], test[3]));
+    END LOOP;
     RETURN scope;
 END
 $$;
@@ -78,6 +108,16 @@ $$;
 
 CREATE FUNCTION replicate.filtered_columns(filter text) RETURNS int2[] LANGUAGE sql IMMUTABLE STRICT
     RETURN ARRAY(SELECT DISTINCT m[1]::int2 FROM regexp_matches(filter, ':varattno (\d+)', 'g') m);
+
+-- What a filter uses that is not built in.  The server knows of no dependency on these.
+CREATE FUNCTION replicate.filter_objects(filter text) RETURNS TABLE (class regclass, id oid)
+LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
+    SELECT class, m[1]::oid
+      FROM (VALUES ('pg_proc'::regclass, 'funcid'), ('pg_operator', 'opno'), ('pg_collation', 'collOid'),
+                   ('pg_type', 'consttype|resulttype')) k(class, fields),
+           regexp_matches(filter, format(':(?:%s) (\d+)', fields), 'g') m
+     WHERE m[1]::oid >= 16384 AND m[1]::oid <> 'replicate.parameter(text)'::regprocedure
+$$;
 
 -- The options in the terms of a table that is the settings' own, or descends from it.
 CREATE FUNCTION replicate.options_for(s replicate.article_settings, table_id oid)
@@ -105,8 +145,8 @@ END
 $$;
 
 -- Returns the id of the version that holds for a table now, which may be the given one.
-CREATE FUNCTION replicate.current_version(publication int, table_id oid, known bigint DEFAULT 0) RETURNS bigint
-LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+CREATE FUNCTION replicate.current_version(publication int, table_id oid, known bigint DEFAULT 0)
+RETURNS bigint LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     s replicate.article_settings := replicate.settings_of(publication, table_id);
     o replicate.article_options;
@@ -145,39 +185,63 @@ $$;
 CREATE FUNCTION replicate.refuse_for_article(s replicate.article_settings, what text) RETURNS void
 LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
     SELECT replicate.fail('dependent_objects_still_exist',
-               format('the %s of table %s in publication "%s" would no longer be valid', what, s.relid::regclass, name),
+               format('the %s of table %s in publication "%s" would no longer be valid',
+                      what, s.relid::regclass, name),
                'Change that first, with replicate.alter_article().')
       FROM replicate.publication_settings WHERE id = s.publication_id
 $$;
 
--- After DDL on the tables.  A filter that cannot follow must not turn into none.
-CREATE FUNCTION replicate.refresh_settings(tables oid[]) RETURNS void
+-- A target stays in its schema when that is renamed, since subscribers rename it too.
+CREATE FUNCTION replicate.current_target(s replicate.article_settings) RETURNS text
+LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
+    SELECT coalesce((
+        SELECT format('%I.%I', nspname, (parse_ident((s.options).target))[2])
+          FROM replicate.article_layouts l JOIN pg_namespace n ON n.oid = (layout ->> 'schema')::oid
+          JOIN replicate.publication_settings p ON p.id = l.publication_id
+         WHERE (l.publication_id, l.relid) = (s.publication_id, s.relid) AND p.replicate_ddl
+           AND layout ->> 'name' = (s.options).target), (s.options).target)
+$$;
+
+-- Returns the options as they are after DDL.  A filter that cannot follow must not turn into none.
+CREATE FUNCTION replicate.follow_options(s replicate.article_settings) RETURNS replicate.article_options
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
-    s replicate.article_settings;
-    o replicate.article_options;
+    o replicate.article_options := s.options;
 BEGIN
-    FOR s IN SELECT * FROM replicate.article_settings a
-              WHERE (relid = ANY (tables) OR (options).join_parent = ANY (tables))
-                AND EXISTS (SELECT FROM pg_class WHERE oid = a.relid)
-    LOOP
-        o := s.options;
-        o.columns := replicate.column_numbers(s.relid, replicate.column_names(s.relid, o.columns));
-        PERFORM replicate.refuse_for_article(s, what)
-           FROM (VALUES ('column list', s.relid, nullif((s.options).columns[:1], '{}'), o.columns = '{}'),
-                        ('row filter', s.relid, replicate.filtered_columns(o.filter), true),
-                        ('join filter', s.relid, o.join_columns, true),
-                        ('join filter', o.join_parent, o.parent_columns, true)) v(what, relid, attnums, matters)
-          WHERE matters AND cardinality(replicate.column_names(relid, attnums)) < cardinality(attnums);
-        BEGIN
-            o.filter := replicate.filter_for(o.filter, s.relid, s.relid);
-        EXCEPTION WHEN syntax_error_or_access_rule_violation OR data_exception THEN
-            PERFORM replicate.refuse_for_article(s, 'row filter');
-        END;
-        UPDATE replicate.article_settings SET options = o
-         WHERE (publication_id, relid) = (s.publication_id, s.relid) AND options::text <> o::text;
-    END LOOP;
+    o.target := replicate.current_target(s);
+    o.columns := replicate.column_numbers(s.relid, replicate.column_names(s.relid, o.columns));
+    PERFORM replicate.refuse_for_article(s, 'column list') WHERE o.columns = '{}';
+    PERFORM replicate.refuse_for_article(s, what)
+       FROM (VALUES ('row filter', s.relid, replicate.filtered_columns(o.filter)),
+                    ('join filter', s.relid, o.join_columns),
+                    ('join filter', o.join_parent, o.parent_columns)) v(what, relid, attnums)
+      WHERE cardinality(replicate.column_names(relid, attnums)) < cardinality(attnums);
+    PERFORM replicate.refuse_for_article(s, 'join filter') FROM replicate.join_links l
+      WHERE (publication_id, child) = (s.publication_id, s.relid)
+        AND (NOT replicate.is_comparable(l) OR replicate.runs_foreign_code(l));
+    BEGIN
+        o.filter := replicate.filter_for(o.filter, s.relid, s.relid);
+    EXCEPTION WHEN syntax_error_or_access_rule_violation OR data_exception THEN
+        PERFORM replicate.refuse_for_article(s, 'row filter');
+    END;
+    RETURN o;
 END
+$$;
+
+-- After any DDL, which has touched the given tables.
+CREATE FUNCTION replicate.refresh_settings(tables oid[]) RETURNS void
+LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
+    SELECT count(replicate.refuse_for_article(s, 'row filter')::text)
+      FROM replicate.article_settings s, replicate.filter_objects((options).filter)
+     WHERE (options).filter IS NOT NULL AND (pg_identify_object(class, id, 0)).identity IS NULL
+       AND EXISTS (SELECT FROM pg_class WHERE oid = s.relid);
+
+    WITH followed AS MATERIALIZED (
+        SELECT publication_id, relid, replicate.follow_options(s) AS options FROM replicate.article_settings s
+         WHERE (relid = ANY (tables) OR (options).join_parent = ANY (tables))
+           AND EXISTS (SELECT FROM pg_class WHERE oid = s.relid))
+    UPDATE replicate.article_settings s SET options = f.options FROM followed f
+     WHERE (s.publication_id, s.relid) = (f.publication_id, f.relid) AND s.options::text <> f.options::text;
 $$;
 
 /*
@@ -209,6 +273,17 @@ BEGIN
 END
 $$;
 
+CREATE FUNCTION replicate.require_own_targets(publication int) RETURNS void
+LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
+    SELECT replicate.fail('duplicate_object',
+               format('tables %s would have the same target %s',
+                      string_agg(DISTINCT coalesce(copy_of, relid)::regclass::text, ' and '), target),
+               'Give each its own.')
+      FROM replicate.published
+     WHERE publication_id = publication AND EXISTS (SELECT FROM pg_class WHERE oid = relid)
+     GROUP BY target HAVING count(DISTINCT coalesce(copy_of, relid)) > 1
+$$;
+
 -- With mends, a table that has come under a parent's options is mended to fit them.
 CREATE FUNCTION replicate.refresh_versions(tables oid[], mends boolean) RETURNS void
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
@@ -222,7 +297,8 @@ BEGIN
          WHERE relid = ANY (tables) AND (options).scope IS NOT NULL);
     FOR article IN SELECT * FROM replicate.published p
                     WHERE relid = ANY (tables) AND EXISTS (SELECT FROM pg_class WHERE oid = relid)
-                      AND (version <> 0 OR p.publication_id IN (SELECT publication_id FROM replicate.article_settings))
+                      AND (version <> 0 OR p.publication_id IN (
+                               SELECT publication_id FROM replicate.article_settings))
     LOOP
         fresh := replicate.current_version(article.publication_id, article.relid, article.version);
         CONTINUE WHEN fresh = article.version;
@@ -232,6 +308,8 @@ BEGIN
            FROM replicate.article_versions
           WHERE mends AND id = fresh AND origin <> article.relid AND origin IS DISTINCT FROM article.origin;
     END LOOP;
+    PERFORM replicate.require_own_targets(publication_id) FROM replicate.article_settings
+      WHERE (options).target IS NOT NULL AND to_regclass((options).target) = ANY (tables);
 END
 $$;
 
@@ -241,10 +319,11 @@ LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     o replicate.article_options := article.options;
 BEGIN
-    RETURN (NOT key <@ o.columns OR o.join_parent IS NOT NULL OR o.on_update <> 'ignore' OR o.on_delete <> 'ignore'
-            OR NOT replicate.filtered_columns(o.filter) <@ key
+    RETURN (NOT key <@ o.columns OR NOT replicate.filtered_columns(o.filter) <@ key
+            OR o.join_parent IS NOT NULL OR o.on_update <> 'ignore' OR o.on_delete <> 'ignore'
             -- A row that enters the filter needs its unchanged large values.
-            OR o.filter IS NOT NULL AND (SELECT reltoastrelid <> 0 FROM pg_class WHERE oid = article.relid)) IS TRUE
+            OR o.filter IS NOT NULL AND (SELECT reltoastrelid <> 0 FROM pg_class WHERE oid = article.relid)
+           ) IS TRUE
         OR EXISTS (SELECT FROM replicate.article_settings
                     WHERE publication_id = article.publication_id AND (options).join_parent IS NOT NULL
                       AND (options).join_parent IN (SELECT ancestor FROM replicate.ancestors(article.relid)));

@@ -3,8 +3,8 @@
  *	  A user's condition on the rows of a table, made safe to run on both sides.
  *
  * The text is parsed as one expression, with the caller's rights and settings.  What does not
- *depend on the row, such as now(), is evaluated once.  Only the deparsed result goes into
- *statements.
+ * depend on the row, such as now(), is evaluated once.  Only the deparsed result goes into
+ * statements.
  */
 #include "postgres.h"
 

@@ -175,8 +175,7 @@ is_convertible(Oid conversion, int encoding, const char *text)
 										 true) == size;
 }
 
-/* Returns the key of the first row with a character that the subscriber's encoding lacks, or NULL.
- */
+/* Returns the key of the first row that the subscriber's encoding cannot hold, or NULL. */
 static const char *
 find_untranslatable_row(const Destination *destination, RowScan *scan)
 {

@@ -41,7 +41,8 @@ static Rows *
 moves_of(const Subscription *subscription, const JoinLink *link)
 {
 	return catalog_query(
-		"SELECT * FROM replicate.join_moves($1::int, $2::oid, $3::jsonb, $4::jsonb) ORDER BY depth DESC",
+		"SELECT * FROM replicate.join_moves($1::int, $2::oid, $3::jsonb, $4::jsonb)"
+		" ORDER BY depth DESC",
 		PARAMETERS(integer_to_text(subscription->publication), integer_to_text(link->child),
 				   link->has_all_keys ? NULL : psprintf("[%s]", link->keys->data),
 				   subscription->parameters));
@@ -116,6 +117,14 @@ note_unmoved_children(Destination *destination, const List *relids, bool gives_u
 	}
 }
 
+/* A new shape is resolved at once, which needs an empty pipeline. */
+static void
+begin_holding(Destination *destination)
+{
+	destination_hold(destination);
+	destination_finish_or_raise(destination);
+}
+
 static void
 deliver_round(Applier *applier, const QueueExtent *extent, const List *relids, Snapshot snapshot)
 {
@@ -126,7 +135,7 @@ deliver_round(Applier *applier, const QueueExtent *extent, const List *relids, S
 	uint64 migrations = applier->migrations;
 
 	destination->joins = join_begin(destination->subscription, snapshot);
-	destination_hold(destination);
+	begin_holding(destination);
 	MemoryContextSwitchTo(context);
 	while (applier_step(applier, extent))
 	{
@@ -137,7 +146,7 @@ deliver_round(Applier *applier, const QueueExtent *extent, const List *relids, S
 		migrations = applier->migrations;
 		note_unmoved_children(destination, relids, false);
 		destination_release(destination);
-		destination_hold(destination);
+		begin_holding(destination);
 	}
 	if (applier->reader.lsn >= extent->head)
 		move_children(destination, snapshot);
