@@ -104,10 +104,20 @@ compare_begin(Relation relation, Views views, const char *condition)
 	return comparison;
 }
 
-static Portal
-open_here(const char *sql, Snapshot snapshot)
+/* A filter may call code of the table's owner, which must not get the caller's rights. */
+static SavedRole
+assume_reader(const Comparison *comparison)
 {
-	SavedRole saved = role_assume_reader(GetOuterUserId(), query_settings);
+	Oid owner = comparison->source.relation->rd_rel->relowner;
+
+	return role_assume_reader(comparison->digest.published ? owner : GetOuterUserId(),
+							  query_settings);
+}
+
+static Portal
+open_here(const Comparison *comparison, const char *sql, Snapshot snapshot)
+{
+	SavedRole saved = assume_reader(comparison);
 	Portal portal = catalog_open_cursor(sql, snapshot);
 
 	role_restore(saved);
@@ -115,9 +125,9 @@ open_here(const char *sql, Snapshot snapshot)
 }
 
 static Rows *
-fetch_here(Portal portal, long count)
+fetch_here(const Comparison *comparison, Portal portal, long count)
 {
-	SavedRole saved = role_assume_reader(GetOuterUserId(), query_settings);
+	SavedRole saved = assume_reader(comparison);
 	Rows *rows = catalog_fetch(portal, count);
 
 	role_restore(saved);
@@ -127,8 +137,8 @@ fetch_here(Portal portal, long count)
 static Rows *
 query_here(const Comparison *comparison, const char *sql)
 {
-	Portal portal = open_here(sql, comparison->views.snapshot);
-	Rows *rows = fetch_here(portal, FETCH_ALL);
+	Portal portal = open_here(comparison, sql, comparison->views.snapshot);
+	Rows *rows = fetch_here(comparison, portal, FETCH_ALL);
 
 	PortalDrop(portal, false);
 	return rows;
@@ -238,7 +248,7 @@ advance(const Listing *listing, Cursor *cursor)
 		MemoryContextReset(cursor->context);
 		cursor->rows =
 			cursor->portal
-				? fetch_here(cursor->portal, count)
+				? fetch_here(listing->comparison, cursor->portal, count)
 				: remote_as_rows(pipeline_query(listing->remote,
 												psprintf("FETCH %d FROM %s", count, listing->name),
 												(Arguments){0}));
@@ -267,7 +277,7 @@ open_listing(const Comparison *comparison, Views views, const char *name, const 
 	pipeline_run(listing->remote,
 				 psprintf("DECLARE %s NO SCROLL CURSOR WITH HOLD FOR %s", name, there),
 				 NO_PARAMETERS, NULL);
-	listing->cursors[SIDE_PUBLISHER].portal = open_here(here, views.snapshot);
+	listing->cursors[SIDE_PUBLISHER].portal = open_here(comparison, here, views.snapshot);
 	for (Side side = SIDE_PUBLISHER; side <= SIDE_SUBSCRIBER; side++)
 	{
 		listing->cursors[side].context =

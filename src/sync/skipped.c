@@ -75,8 +75,9 @@ skipped_mend_keys(Mend *mend, XLogRecPtr lsn)
 	bool has_keys = true;
 	int count = 1;
 
+	/* The keys of withheld rows must not be looked up on the subscriber. */
 	if (cursor == NULL || !queue_has_pieces(&cursor->manifest) ||
-		!comparison->digest.target->has_unique_key ||
+		comparison->digest.published != NULL || !comparison->digest.target->has_unique_key ||
 		has_out_of_line_values(comparison->source.relation))
 		return false;
 	context = AllocSetContextCreate(CurrentMemoryContext, "skipped keys", ALLOCSET_DEFAULT_SIZES);
