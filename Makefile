@@ -17,8 +17,8 @@ SCRIPT_PARTS = $(addprefix $(top)src/sql/, \
 	setup.sql names.sql options.sql filters.sql articles.sql \
 	$(call in_folder,ddl) sequences.sql publications.sql article_options.sql article_calls.sql \
 	templates.sql views.sql status.sql subscriptions.sql capture.sql \
-	validation.sql retrieve.sql resync.sql browse.sql skip.sql alignment.sql snapshots.sql \
-	recovery.sql switchover.sql definitions.sql privileges.sql)
+	validation.sql retrieve.sql resync.sql browse.sql skip.sql alignment.sql refresh_schema.sql snapshots.sql \
+	$(call in_folder,recovery) definitions.sql $(call in_folder,switchover) privileges.sql)
 
 PG_CPPFLAGS = -I$(top)src -I$(libpq_srcdir)
 SHLIB_LINK_INTERNAL = $(libpq)

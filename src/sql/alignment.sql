@@ -26,22 +26,27 @@ LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
              FROM replicate.layout_columns(layout) c), target, retypes) actions
 $$;
 
--- Steps as in script/80_steps.sql.  A parent comes first, since its partitions and children follow it.
-CREATE FUNCTION replicate.alignment_steps(subscription int)
-RETURNS TABLE (ordinal bigint, phase text, object text, guard text, statement text, role text, schemas text[])
+-- The tables that a subscriber should have.  is_ours unless the DBA has made them.
+CREATE FUNCTION replicate.subscriber_layouts(subscription int)
+RETURNS TABLE (relid oid, layout jsonb, is_ours boolean, height int)
 LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
     WITH articles AS (
         SELECT p.*, a.init NOT IN ('nosync', 'trust') AS is_ours
           FROM replicate.agent_articles a JOIN replicate.published p USING (id)
-         WHERE a.subscription = alignment_steps.subscription
-    ), tables AS (
-        SELECT ancestor AS relid, replicate.copy_layout(ancestor, NULL, NULL) AS layout, bool_and(is_ours) AS is_ours,
-               max(depth) AS height
-          FROM articles, replicate.ancestors(relid) WHERE copy_of IS NULL GROUP BY ancestor
-        UNION ALL
-        SELECT l.relid, l.layout, bool_and(is_ours), 0
-          FROM articles a JOIN replicate.article_layouts l ON (l.publication_id, l.relid) = (a.publication_id, copy_of)
-         GROUP BY l.relid, l.layout)
+         WHERE a.subscription = subscriber_layouts.subscription)
+    SELECT ancestor, replicate.copy_layout(ancestor, NULL, NULL), bool_and(is_ours), max(depth)
+      FROM articles, replicate.ancestors(relid) WHERE copy_of IS NULL GROUP BY ancestor
+    UNION ALL
+    SELECT l.relid, l.layout, bool_and(is_ours), 0
+      FROM articles a JOIN replicate.article_layouts l ON (l.publication_id, l.relid) = (a.publication_id, copy_of)
+     GROUP BY l.relid, l.layout
+$$;
+
+-- Steps as in script/80_steps.sql.  A parent comes first, since its partitions and children follow it.
+CREATE FUNCTION replicate.alignment_steps(subscription int)
+RETURNS TABLE (ordinal bigint, phase text, object text, guard text, statement text, role text, schemas text[])
+LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
+    WITH tables AS (SELECT * FROM replicate.subscriber_layouts(subscription))
     SELECT row_number() OVER (ORDER BY e.enumtypid, e.enumsortorder), 'types', 'type ' || e.enumtypid::regtype,
            format('to_regtype(%1$L) IS NOT NULL AND NOT EXISTS (SELECT FROM pg_enum'
                   ' WHERE enumtypid = to_regtype(%1$L) AND enumlabel = %2$L)', e.enumtypid::regtype, e.enumlabel),

@@ -5,10 +5,10 @@ CREATE TRIGGER announce AFTER INSERT OR UPDATE OR DELETE ON replicate.publicatio
 ALTER TABLE replicate.publication_tables ENABLE ALWAYS TRIGGER announce;
 
 -- Takes all the locks or none, and never waits long, lest a user's DML die in a deadlock with us.
-CREATE FUNCTION replicate.lock_tables(tables regclass[], mode text) RETURNS void
+CREATE FUNCTION replicate.lock_tables(tables regclass[], mode text, patience interval DEFAULT '1 min') RETURNS void
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET lock_timeout = '100ms' AS $$
 DECLARE
-    deadline CONSTANT timestamptz := clock_timestamp() + interval '1 min';
+    deadline CONSTANT timestamptz := clock_timestamp() + patience;
     relid regclass;
 BEGIN
     LOOP
@@ -29,8 +29,16 @@ BEGIN
 END
 $$;
 
+-- Users' event triggers do not expect our search path and rights, so they are not fired.
+CREATE FUNCTION replicate.set_full_identity(relid regclass) RETURNS void
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET session_replication_role = replica AS $$
+BEGIN
+    EXECUTE format('ALTER TABLE ONLY %s REPLICA IDENTITY FULL', relid);
+END
+$$;
+
 -- WAL must identify each changed row, and give options what they need.  NULL stands for all tables.
-CREATE FUNCTION replicate.ensure_identity(tables oid[]) RETURNS void
+CREATE FUNCTION replicate.ensure_identity(tables oid[], patience interval DEFAULT '1 min') RETURNS void
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET plan_cache_mode = force_custom_plan AS $$
 DECLARE
     has_options boolean := EXISTS (SELECT FROM replicate.article_settings);
@@ -52,9 +60,9 @@ BEGIN
     IF lacking IS NULL THEN
         RETURN;
     END IF;
-    PERFORM replicate.lock_tables(lacking, 'ACCESS EXCLUSIVE');
+    PERFORM replicate.lock_tables(lacking, 'ACCESS EXCLUSIVE', patience);
     FOR i IN 1 .. cardinality(lacking) LOOP
-        EXECUTE format('ALTER TABLE ONLY %s REPLICA IDENTITY FULL', lacking[i]);
+        PERFORM replicate.set_full_identity(lacking[i]);
         RAISE NOTICE 'table % %, so it now has REPLICA IDENTITY FULL', lacking[i], reasons[i];
     END LOOP;
 END
@@ -134,7 +142,9 @@ LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
         OR EXISTS (SELECT FROM unnest(schemas) s WHERE NOT EXISTS (SELECT FROM pg_namespace WHERE oid = s));
     SELECT replicate.refresh_layouts(publication_id, array_agg(relid::oid))
       FROM replicate.follow_tables(NULL) GROUP BY publication_id;
-    SELECT replicate.ensure_identity(NULL);
+
+    -- DDL that holds a table may be waiting for the article that was just made of it.
+    SELECT replicate.ensure_identity(NULL, patience => '1 s');
 $$;
 
 CREATE VIEW replicate.agent_articles WITH (security_invoker) AS

@@ -108,15 +108,16 @@ refresh_tables(Refresh *refresh)
 	MemoryContextDelete(context);
 }
 
-/* The script refreshes only those that it creates. */
+/* Runs the steps whose column has that value, whatever their guards say. */
 static void
-refresh_materialized_views(Destination *destination, const Rows *script)
+run_chosen_steps(Destination *destination, const Rows *script, const char *column,
+				 const char *value)
 {
 	destination_begin(destination);
 	for (int row = 0; row < script->count; row++)
-		if (rows_boolean(script, row, "is_refresh"))
+		if (strcmp(rows_text(script, row, column), value) == 0)
 			steps_send(destination, script, row);
-	steps_finish(destination, "refresh");
+	steps_finish(destination, "bring up to date");
 	destination_commit(destination);
 }
 
@@ -148,12 +149,14 @@ transfer(Refresh *refresh, const Rows *script)
 	bool aligns = is_atomic && subscription->replicates_ddl;
 
 	schema_run(destination, SCHEMA_DEFINE);
-	initialize_check(destination,
-					 initialize_unplanned_articles(destination, subscription->articles));
+
 	if (aligns)
 		schema_align_types(destination);
 	if (is_atomic)
 		destination_hold(destination);
+	run_chosen_steps(destination, script, "phase", "before");
+	initialize_check(destination,
+					 initialize_unplanned_articles(destination, subscription->articles));
 	destination_begin(destination);
 	schema_plan(destination, script);
 	destination_commit(destination);
@@ -169,7 +172,8 @@ transfer(Refresh *refresh, const Rows *script)
 	sequences_follow_all(destination);
 	if (is_atomic)
 	{
-		refresh_materialized_views(destination, script);
+		/* The script refreshes only the materialized views that it creates. */
+		run_chosen_steps(destination, script, "is_refresh", "t");
 		destination_release(destination);
 	}
 	position_make_durable(destination);
@@ -191,7 +195,12 @@ refresh_in_transaction(Subscription *subscription)
 	cut_freeze_schema(subscription);
 	as_of = GetCurrentTimestamp();
 	refresh.snapshot = cut_take(&(Cut){0});
-	script = schema_script(subscription, remote_version(destination->remote));
+	script = catalog_query(
+		"SELECT *, dense_rank() OVER (ORDER BY guard COLLATE \"C\") - 1 AS guard_number"
+		" FROM replicate.refresh_steps($1::int, $2::int, $3::bool) ORDER BY ordinal",
+		PARAMETERS(integer_to_text(subscription->id),
+				   integer_to_text(remote_version(destination->remote)),
+				   subscription->replicates_ddl ? "t" : "f"));
 	cut_allow_ddl();
 
 	PushActiveSnapshot(refresh.snapshot);

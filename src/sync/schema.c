@@ -41,8 +41,7 @@ write_script(void *argument)
 
 	settings_push((Setting[]){{"lock_timeout", "500ms"}, {NULL}});
 	scripting->script = catalog_query(
-		"SELECT *, dense_rank() OVER (ORDER BY guard COLLATE \"C\") - 1 AS guard_number,"
-		" object LIKE 'materialized view %' AND statement ~ '^(DO .*)?REFRESH MATERIALIZED' AS is_refresh"
+		"SELECT *, dense_rank() OVER (ORDER BY guard COLLATE \"C\") - 1 AS guard_number"
 		" FROM replicate.script_articles($1::int, $2::int) ORDER BY ordinal",
 		PARAMETERS(integer_to_text(scripting->subscription->publication),
 				   integer_to_text(scripting->server_version)));

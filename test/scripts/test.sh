@@ -4,6 +4,8 @@
 #   TESTS           files of sql/ and test/t/; by default, all of them
 #   JOBS            TAP tests to run at once; by default, 2
 #   REPLICATE_SEED  the seed of the randomized tests; each logs the one it used
+#   REPLICATE_OTHER_PG_CONFIG
+#                   another major version, for the subscriber of the test across versions
 
 source "$(dirname "$0")/sandbox.sh"
 

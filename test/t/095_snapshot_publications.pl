@@ -3,6 +3,7 @@
 use strict;
 use warnings FATAL => 'all';
 
+use Replicate::Schema;
 use Replicate::Test;
 use Test::More;
 
@@ -70,6 +71,30 @@ sub snapshot_pair
 	$pub->call('synchronize', 's');
 	is_deeply($sub->contents, $pub->contents, 'new tables, columns, types and labels arrive');
 
+	for my $migration (
+		q{CREATE VIEW rich AS SELECT id, balance FROM account WHERE balance > 50;
+		  CREATE FUNCTION twice(int) RETURNS int IMMUTABLE LANGUAGE sql RETURN 2 * $1;
+		  UPDATE account SET balance = id;
+		  CREATE UNIQUE INDEX distinct_balance ON account (balance);
+		  ALTER TABLE account ADD CHECK (balance = id), ALTER balance SET DEFAULT 1;
+		  CREATE TABLE reading (day int, n int, PRIMARY KEY (day, n)) PARTITION BY LIST (day);
+		  CREATE TABLE reading_1 PARTITION OF reading FOR VALUES IN (1);
+		  INSERT INTO reading VALUES (1, 1)},
+		q{DROP VIEW rich; DROP INDEX distinct_balance;
+		  ALTER TABLE account DROP CONSTRAINT account_check, DROP mood, ALTER balance DROP DEFAULT;
+		  ALTER TABLE remark RENAME words TO saying;
+		  ALTER TABLE later RENAME TO earlier; CREATE TABLE later AS SELECT 'other' AS id;
+		  CREATE VIEW rich AS SELECT balance FROM account WHERE balance > 70;
+		  CREATE OR REPLACE FUNCTION twice(int) RETURNS int IMMUTABLE LANGUAGE sql RETURN $1 + $1;
+		  ALTER TABLE reading ADD note text DEFAULT 'none'; CREATE INDEX ON reading (note);
+		  CREATE TABLE reading_2 PARTITION OF reading FOR VALUES IN (2)},
+		'DROP TABLE earlier, reading_1')
+	{
+		$pub->sql($migration);
+		$pub->call('synchronize', 's');
+		mirrors($pub, $sub, 'the schema follows a migration');
+	}
+
 	$sub->sql('ALTER TABLE mirror ADD CONSTRAINT small CHECK (balance < 0)');
 	$before = $sub->contents;
 	$pub->sql('UPDATE account SET balance = 0; UPDATE mirror SET balance = 1 WHERE id = 9');
@@ -135,6 +160,13 @@ sub snapshot_pair
 		q{DELETE FROM mirror; DELETE FROM account WHERE id = 1; UPDATE account SET balance = 5;
 		  SELECT replicate.synchronize('s')});
 	is($sub->sql('SELECT * FROM few ORDER BY id'), "1|100\n2|5", 'the options of articles hold');
+
+	$pub->sql("SELECT replicate.add_article('p', 'mirror')");
+	$pub->sync;
+	$pub->sql("SELECT replicate.drop_article('p', 'mirror')");
+	$pub->call('synchronize', 's');
+	is($sub->sql("SELECT count(*) FROM pg_index WHERE indrelid = 'mirror'::regclass"),
+		1, 'a table that leaves the publication stays as it is');
 }
 
 done_testing();

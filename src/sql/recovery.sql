@@ -1,1 +1,0 @@
--- Retention, backups and recovery from lost history.

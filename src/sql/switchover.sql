@@ -1,1 +1,0 @@
--- Reversing the roles of publisher and subscriber.
