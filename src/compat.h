@@ -32,6 +32,8 @@
 #define decoded_tuple(buffer) ((buffer) ? &(buffer)->tuple : NULL)
 #define ReplicationSlotCreate(name, db_specific, persistency, two_phase, failover, synced) \
 	ReplicationSlotCreate(name, db_specific, persistency, two_phase)
+#define StandbySlotsHaveCaughtup(lsn, elevel) ((void) (lsn), true)
+#define WaitForStandbyConfirmation(lsn) ((void) (lsn))
 
 static inline FullTransactionId
 FullTransactionIdFromAllowableAt(FullTransactionId next, TransactionId xid)

@@ -10,14 +10,18 @@
 #include "miscadmin.h"
 #include "utils/guc.h"
 
+#include "api/recovery.h"
+#include "capture/fence.h"
 #include "catalog/query.h"
 #include "worker/hooks.h"
 #include "worker/process.h"
+#include "worker/upgrade.h"
 
 PG_MODULE_MAGIC;
 
 /* Only the extension's SQL reads these. */
 static int queue_history_size_mb = 256;
+static int max_queue_size_mb = 0;
 static int conflict_retention_minutes = 30 * 24 * 60;
 
 extern PGDLLEXPORT void _PG_init(void);
@@ -30,6 +34,10 @@ _PG_init(void)
 							"A subscriber that is restored from a backup catches up from them.",
 							&queue_history_size_mb, queue_history_size_mb, 0, INT_MAX, PGC_SIGHUP,
 							GUC_UNIT_MB, NULL, NULL, NULL);
+	DefineCustomIntVariable("replicate.max_queue_size",
+							"Sets the size of a database's queue at which subscriptions expire.",
+							"Zero sets no limit.", &max_queue_size_mb, max_queue_size_mb, 0,
+							INT_MAX, PGC_SIGHUP, GUC_UNIT_MB, NULL, NULL, NULL);
 	DefineCustomIntVariable("replicate.conflict_retention",
 							"Sets how long conflicts, replaced rows and validations are kept.",
 							NULL, &conflict_retention_minutes, conflict_retention_minutes, 0,
@@ -39,8 +47,12 @@ _PG_init(void)
 	/* Without the preload, check_setup() must still load the library, to say so. */
 	if (!process_shared_preload_libraries_in_progress)
 		return;
+	api_note_server_start();
 	registry_request_memory();
 	hooks_install();
-	if (!IsBinaryUpgrade)
+	fence_install();
+	if (IsBinaryUpgrade)
+		upgrade_install_check();
+	else
 		launcher_register();
 }

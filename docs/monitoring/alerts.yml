@@ -18,6 +18,21 @@ groups:
           summary: Subscription {{ $labels.subscription }} keeps failing.
           description: replicate.status has the cause in last_error.
 
+      - alert: ReplicateSubscriptionExpiring
+        expr: sql_replicate_subscription{col="is_expiring"} == 1
+        labels: {severity: warning}
+        annotations:
+          summary: Subscription {{ $labels.subscription }} is half way to expiry.
+          description: replicate.status has the limit in warning. See runbook-disasters.md.
+
+      - alert: ReplicateSubscriptionExpired
+        expr: sql_replicate_subscription_state{state="expired"} == 1
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: The queue is no longer kept for subscription {{ $labels.subscription }}.
+          description: It is mended when its subscriber returns. See runbook-disasters.md.
+
       - alert: ReplicateSubscriptionBehind
         expr: >
           sql_replicate_subscription{col="lag_seconds"}

@@ -18,6 +18,7 @@ jobs:
           - catch_up_seconds
           - skipped
           - drift
+          - is_expiring
         allow_zero_rows: true
         query: |
           SELECT subscription, publication, coalesce(lag, 'NaN') AS lag_seconds,
@@ -25,7 +26,8 @@ jobs:
                  coalesce(pending_transactions::float8, 'NaN') AS pending_transactions,
                  coalesce(pending_commands::float8, 'NaN') AS pending_commands,
                  coalesce(rate, 0) AS commands_per_second,
-                 coalesce(extract(epoch FROM catch_up_in), 'NaN') AS catch_up_seconds, skipped, drift
+                 coalesce(extract(epoch FROM catch_up_in), 'NaN') AS catch_up_seconds, skipped, drift,
+                 (warning IS NOT NULL)::int AS is_expiring
             FROM replicate.status JOIN replicate.subscriptions USING (subscription, publication)
 
       - name: replicate_subscription_state
@@ -36,7 +38,8 @@ jobs:
         query: |
           SELECT subscription, publication, known AS state, (state = known)::int AS is_current
             FROM replicate.status,
-                 unnest('{initializing, replicating, resyncing, paused, retrying, stopped}'::text[]) known
+                 unnest('{initializing, replicating, resyncing, paused, retrying, expired,
+                          stopped}'::text[]) known
 
       - name: replicate_capture
         help: The space that replication takes on the publisher

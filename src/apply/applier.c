@@ -13,6 +13,7 @@
  */
 #include "postgres.h"
 
+#include "apply/backup.h"
 #include "apply/migration.h"
 #include "miscadmin.h"
 #include "utils/memutils.h"
@@ -67,10 +68,21 @@ applier_check_keys(Applier *applier, const Position *transaction)
 	applier->unchecked = NIL;
 }
 
+/* A repair may have borrowed values that are newer than the transaction. */
+static void
+await_backup_of_loans(const Destination *destination)
+{
+	ListCell *cell;
+
+	foreach(cell, destination->lent_routes)
+		backup_await(destination->subscription, ((Route *) lfirst(cell))->loan_until);
+}
+
 void
 applier_commit(Applier *applier, const Position *end)
 {
 	applier_check_keys(applier, end);
+	await_backup_of_loans(applier->destination);
 	destination_commit(applier->destination);
 	applier->destination->position = *end;
 }
@@ -353,6 +365,9 @@ applier_step(Applier *applier, const QueueExtent *extent)
 	XLogRecPtr record_lsn;
 	bool is_empty;
 
+	/* A round of join filters has read the tables as of the extent's end, and cannot stop short. */
+	if (applier->destination->joins != NULL)
+		backup_await(applier->destination->subscription, extent->head);
 	if (!batch_follow_early(reader, extent))
 	{
 		applier_settle(applier);

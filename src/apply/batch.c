@@ -16,6 +16,7 @@
 #include "utils/timestamp.h"
 
 #include "apply/admit.h"
+#include "apply/backup.h"
 #include "apply/batch.h"
 #include "queue/reader.h"
 #include "queue/scan.h"
@@ -191,6 +192,18 @@ is_held(BatchReader *reader, const BatchBuilder *builder, const Position *transa
 	return true;
 }
 
+/* Even one that the subscriber takes nothing of would move its position past the backups. */
+static bool
+awaits_backup(BatchReader *reader, const BatchBuilder *builder, const Position *transaction)
+{
+	if (likely(backup_holds(reader->destination->subscription, transaction->lsn)))
+		return false;
+	reader->is_held_by_backup = true;
+	reader->held_lsn = transaction->lsn;
+	reader->held_until = TimestampTzPlusMilliseconds(builder->now, BACKUP_POLL_MS);
+	return true;
+}
+
 /* Makes a staged transaction the one to read, unless the subscriber takes nothing of it. */
 static bool
 begin_staged(BatchReader *reader, Batch *batch, const RoutedFrame *routed,
@@ -231,6 +244,8 @@ read_transactions(BatchReader *reader, BatchBuilder *builder, RoutedFrame *route
 
 		if (transaction.position.lsn <= reader->lsn)
 			continue;
+		if (awaits_backup(reader, builder, &transaction.position))
+			return false;
 		builder->is_wanted =
 			transaction.staged && begin_staged(reader, builder->batch, routed, &transaction);
 		while (!transaction.staged && frame_next_change(&routed->frame, &transaction.body, &change))
@@ -343,6 +358,7 @@ batch_read(BatchReader *reader, const QueueExtent *extent)
 		builder.now < reader->held_until)
 		return NULL;
 	reader->held_until = 0;
+	reader->is_held_by_backup = false;
 	context = AllocSetContextCreate(reader->destination->context, "batch", ALLOCSET_DEFAULT_SIZES);
 	caller = MemoryContextSwitchTo(context);
 	builder.batch = palloc0(sizeof(Batch));

@@ -40,7 +40,8 @@ typedef struct BatchReader
 	XLogRecPtr lsn; /* of the last transaction that was read to its end */
 
 	/* The next transaction, if it is held back */
-	bool is_held_by_delay; /* else by tables that are being loaded */
+	bool is_held_by_backup;
+	bool is_held_by_delay; /* if by neither, then by tables that are being loaded */
 	XLogRecPtr held_lsn;
 	TimestampTz held_until; /* else zero */
 

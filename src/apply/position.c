@@ -10,6 +10,7 @@
 
 #include "access/xlog.h"
 #include "utils/builtins.h"
+#include "utils/json.h"
 #include "utils/timestamp.h"
 
 #include "apply/position.h"
@@ -26,7 +27,8 @@ static const char create_tables[] =
 	" CREATE TABLE IF NOT EXISTS replicate.subscriber_positions (token uuid PRIMARY KEY,"
 	"  subscription text NOT NULL, format int NOT NULL, epoch bigint NOT NULL,"
 	"  lsn pg_lsn NOT NULL, xid bigint NOT NULL, committed_at timestamptz NOT NULL,"
-	" revision bigint NOT NULL DEFAULT 0, schema_lsn pg_lsn);"
+	" revision bigint NOT NULL DEFAULT 0, schema_lsn pg_lsn,"
+	"  incarnation uuid NOT NULL, lineage jsonb NOT NULL, mended_at timestamptz NOT NULL);"
 	" CREATE TABLE IF NOT EXISTS replicate.subscriber_tables (token uuid, relid oid,"
 	" article bigint, target text NOT NULL, parameters text, cut_lsn pg_lsn, cut_snapshot pg_snapshot,"
 	" has_loan boolean NOT NULL DEFAULT false, PRIMARY KEY (token, relid));"
@@ -52,6 +54,13 @@ static const char inspect_tables[] =
 	" LEFT JOIN LATERAL (SELECT o FROM unnest(ARRAY[nspowner, relowner]) o"
 	"  WHERE NOT pg_has_role(o, current_user, 'MEMBER') LIMIT 1) s ON true"
 	" WHERE nspname = 'replicate'";
+
+/* A dump brings its keys after all its rows. */
+static const char inspect_restore[] =
+	"SELECT WHERE (SELECT count(*) FROM pg_constraint WHERE connamespace = to_regnamespace('replicate')"
+	"  AND contype = 'p' AND starts_with(conname, 'subscriber_')) < 5"
+	" OR EXISTS (SELECT FROM pg_stat_activity WHERE datname = current_database()"
+	"  AND application_name = 'pg_restore')";
 
 /* A session whose agent has gone can linger until the network tells it. */
 static const char evict_other_agent[] =
@@ -100,12 +109,20 @@ position_load(Destination *destination, bool locks)
 				errmsg("the subscriber's position has format %s, but this library reads format %s",
 					   remote_text(rows, 0, "format"), SUBSCRIBER_FORMAT),
 				errhint("Install the release of replicate that wrote it."));
+	if (remote_integer(rows, 0, "epoch") == PG_INT64_MAX)
+		ereport(
+			ERROR, errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
+			errmsg("a subscriber has been promoted in the place of this publisher"),
+			errhint(
+				"Stop writing here, and make this server its subscriber with replicate.rejoin()."));
 	if (remote_integer(rows, 0, "epoch") > subscription->epoch)
-		ereport(ERROR, errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
-				errmsg("the subscriber has been adopted by another copy of this publisher"),
-				errhint("If that one is the publisher now, run: "
-						"SELECT replicate.drop_subscription(%s);",
-						quote_literal_cstr(subscription->name)));
+		ereport(
+			ERROR, errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
+			errmsg("the subscriber has been adopted by another copy of this publisher"),
+			errhint(
+				"If that one is the publisher now, run: "
+				"SELECT replicate.drop_subscription(%s); If this one is, run: SELECT replicate.adopt();",
+				quote_literal_cstr(subscription->name)));
 	destination->position.lsn = lsn_from_text(remote_text(rows, 0, "lsn"));
 	destination->revision = remote_integer(rows, 0, "revision");
 	destination->schema_lsn = rows_lsn(remote_as_rows(rows), 0, "schema_lsn");
@@ -116,6 +133,17 @@ position_load(Destination *destination, bool locks)
 	return true;
 }
 
+/* Anything that we created or wrote now would get in the way of a dump that is being restored. */
+static void
+require_restored(Destination *destination)
+{
+	if (remote_count(remote_query(destination->remote, inspect_restore, NO_PARAMETERS)) > 0)
+		ereport(ERROR, errcode(ERRCODE_OBJECT_IN_USE),
+				errmsg("the subscriber is being restored, or has no record of any subscription"),
+				errhint("If no restore is under way, run: SELECT replicate.reinitialize(%s);",
+						quote_literal_cstr(destination->subscription->name)));
+}
+
 /* Makes this session the only one that delivers the subscription. */
 void
 position_claim(Destination *destination)
@@ -124,6 +152,8 @@ position_claim(Destination *destination)
 	const char *token = token_of(destination);
 	RemoteRows *attempt;
 
+	if (destination->subscription->has_position)
+		require_restored(destination);
 	if (!position_tables_exist(remote))
 	{
 		remote_run(remote, create_tables);
@@ -237,6 +267,36 @@ time_to_text(TimestampTz time)
 	return DatumGetCString(DirectFunctionCall1(timestamptz_out, TimestampTzGetDatum(time)));
 }
 
+/*
+ * Renames the tables that have been renamed in DDL that the subscriber will not get.  A second copy
+ * could not have the same indexes.  A name that has been used twice is not certain to be the
+ * table's.
+ */
+void
+position_follow_renames(Destination *destination)
+{
+	StringInfo targets = makeStringInfo();
+	RemoteRows *renames;
+	ListCell *cell;
+
+	foreach(cell, destination->subscription->articles)
+	{
+		append_item(targets, ",",
+					psprintf("\"" INT64_FORMAT "\": ", ((Article *) lfirst(cell))->id));
+		escape_json(targets, ((Article *) lfirst(cell))->target);
+	}
+	renames = remote_query(
+		destination->remote,
+		"SELECT format('ALTER TABLE %s RENAME TO %I', to_regclass(target), (parse_ident(value))[2]) AS sql"
+		" FROM (SELECT target, min(article) AS article FROM replicate.subscriber_tables WHERE token = $1"
+		"  GROUP BY target HAVING count(*) = 1) t JOIN json_each_text($2) ON key::bigint = article"
+		" WHERE to_regclass(target) IS NOT NULL AND to_regclass(value) IS NULL"
+		" AND (parse_ident(target))[1] = (parse_ident(value))[1]",
+		PARAMETERS(token_of(destination), psprintf("{%s}", targets->data)));
+	for (int row = 0; row < remote_count(renames); row++)
+		remote_run(destination->remote, remote_text(renames, row, "sql"));
+}
+
 /* Starts over: no table counts as loaded.  Steps that are left to do stay. */
 void
 position_reset(Destination *destination, const Position *start)
@@ -253,10 +313,12 @@ position_reset(Destination *destination, const Position *start)
 				 PARAMETERS(subscription->token, subscription->loader_token), NULL);
 	pipeline_run(destination->remote,
 				 "INSERT INTO replicate.subscriber_positions VALUES ($1, $2, " SUBSCRIBER_FORMAT
-				 ", $3, $4, $5, $6)",
+				 ", $3, $4, $5, $6, 0, NULL, $7, $8, $9)",
 				 PARAMETERS(subscription->token, subscription->name,
 							integer_to_text(subscription->epoch), lsn_to_text(start->lsn),
-							integer_to_text((int64) start->xid), time_to_text(start->committed_at)),
+							integer_to_text((int64) start->xid), time_to_text(start->committed_at),
+							subscription->incarnation, subscription->lineage,
+							time_to_text(GetCurrentTimestamp())),
 				 NULL);
 	destination_commit(destination);
 	destination->position = *start;
@@ -334,6 +396,20 @@ position_store_planned(Destination *destination, Route *route, int64 article, co
 	route->is_present = true;
 	route->planned_article = article;
 	route->is_loaded = false;
+}
+
+/* Takes over tables that were there, given as JSON.  Those in an array of OIDs are to be mended. */
+void
+position_store_tables(Destination *destination, const char *tables, const char *outdated)
+{
+	pipeline_run(
+		destination->remote,
+		"INSERT INTO replicate.subscriber_tables SELECT $1, relid,"
+		" CASE WHEN is_kept THEN article END, target, parameters, CASE WHEN is_kept THEN cut_lsn END,"
+		" cut_snapshot, has_loan IS TRUE"
+		" FROM jsonb_populate_recordset(NULL::replicate.subscriber_tables, $2),"
+		" LATERAL (SELECT article IS NOT NULL AND relid <> ALL ($3)) k(is_kept)",
+		PARAMETERS(token_of(destination), tables, outdated), NULL);
 }
 
 /* The cut must live as long as the destination. */
@@ -463,9 +539,16 @@ position_give_up(Destination *destination, const char *agent_token)
 		PARAMETERS(token, agent_token), NULL);
 }
 
+/* A publisher that has been replaced leaves the position to its successor. */
 void
 position_forget(Remote *remote, const char *token)
 {
+	Rows *ours = catalog_query("SELECT epoch FROM replicate.capture_settings", NO_PARAMETERS);
+
+	if (remote_count(remote_query(
+			remote, "SELECT FROM replicate.subscriber_positions WHERE token = $1 AND epoch > $2",
+			PARAMETERS(token, rows_text(ours, 0, "epoch")))) > 0)
+		return;
 	remote_query(remote,
 				 "WITH t AS (DELETE FROM replicate.subscriber_tables WHERE token = $1),"
 				 " s AS (DELETE FROM replicate.subscriber_steps WHERE token = $1)"

@@ -13,6 +13,7 @@ extern bool position_load(Destination *destination, bool locks);
 extern char *position_load_routes(Destination *destination);
 extern void position_store_outdated(Destination *destination, const char *token,
 									const char *relids);
+extern void position_follow_renames(Destination *destination);
 extern void position_reset(Destination *destination, const Position *start);
 extern void position_move(Destination *destination, const Position *end);
 extern void position_make_durable(Destination *destination);
@@ -22,6 +23,8 @@ extern void position_store_planned(Destination *destination, Route *route, int64
 								   const char *target);
 extern void position_store_joined(Destination *destination, Route *route, int64 article,
 								  const char *target);
+extern void position_store_tables(Destination *destination, const char *tables,
+								  const char *outdated);
 extern void position_store_left(Destination *destination, Route *route);
 extern void position_give_up(Destination *destination, const char *agent_token);
 extern void position_store_loaded(Destination *destination, Route *route, const Cut *cut);

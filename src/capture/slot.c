@@ -4,7 +4,7 @@
  *
  * The slot is confirmed only up to a watermark that the queue holds durably.  A slot that is
  * missing, invalidated or beyond that watermark has therefore lost changes.  It is replaced, and
- * the queue records the gap, which no subscription can pass.
+ * the queue records the gap, which a subscriber can pass only by being mended.
  */
 #include "postgres.h"
 
@@ -60,14 +60,14 @@ acquire_intact_slot(XLogRecPtr watermark)
 	return fault;
 }
 
-/* Waits for the transactions that are running.  Returns where the slot starts. */
+/* Waits for the transactions that are running.  Returns where the slot starts.  It fails over. */
 static XLogRecPtr
 create_slot(void)
 {
 	LogicalDecodingContext *context;
 
 	slot_drop();
-	ReplicationSlotCreate(slot_name(), true, RS_EPHEMERAL, false, false, false);
+	ReplicationSlotCreate(slot_name(), true, RS_EPHEMERAL, false, true, false);
 	context = CreateInitDecodingContext(EXTENSION_NAME, NIL, false, InvalidXLogRecPtr,
 										XL_ROUTINE(.page_read = read_local_xlog_page,
 												   .segment_open = wal_segment_open,

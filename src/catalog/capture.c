@@ -155,9 +155,11 @@ capture_load_gap(void)
 void
 capture_store_gap(const char *cause)
 {
-	catalog_query("UPDATE replicate.capture_state SET last_gap = $1, last_error = $1, hint ="
-				  " 'A new slot begins when the transactions that are running have ended.'",
-				  PARAMETERS(cause));
+	catalog_query(
+		"UPDATE replicate.capture_state SET last_gap = $1, gap_lsn = replicate.queue_head(),"
+		" last_error = $1,"
+		" hint = 'A new slot begins when the transactions that are running have ended.'",
+		PARAMETERS(cause));
 	catalog_query("SELECT replicate.log_event(NULL, 'gap', $1)", PARAMETERS(cause));
 }
 

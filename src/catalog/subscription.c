@@ -60,7 +60,7 @@ subscription_load_articles(Subscription *subscription)
 		article->is_streamed = strcmp(init, "stream") == 0;
 		article->has_parameters = rows_boolean(rows, i, "has_parameters");
 		article->may_create = strcmp(init, "nosync") != 0 && strcmp(init, "trust") != 0;
-		article->may_have_rows = strcmp(init, "snapshot") != 0;
+		article->may_have_rows = strcmp(init, "snapshot") != 0 || subscription->seed != NULL;
 		article->is_trusted = strcmp(init, "trust") == 0;
 		subscription->articles = lappend(subscription->articles, article);
 		if (!article->is_streamed)
@@ -146,8 +146,9 @@ subscription_load(int32 id)
 	Rows *rows;
 
 	is_stale = false;
-	rows = catalog_query("SELECT * FROM replicate.agent_settings WHERE id = $1::int",
-						 PARAMETERS(integer_to_text(id)));
+	rows = catalog_query(
+		"SELECT *, replicate.lineage() FROM replicate.agent_settings WHERE id = $1::int",
+		PARAMETERS(integer_to_text(id)));
 	if (rows->count == 0)
 		return NULL;
 	subscription->id = id;
@@ -166,6 +167,13 @@ subscription_load(int32 id)
 	subscription->has_connection_error = rows_boolean(rows, 0, "has_connection_error");
 	subscription->has_position = rows_boolean(rows, 0, "has_position");
 	subscription->epoch = rows_integer(rows, 0, "epoch");
+	subscription->incarnation = rows_text(rows, 0, "incarnation");
+	subscription->lineage = rows_text(rows, 0, "lineage");
+	subscription->seed = rows_text(rows, 0, "seed");
+	subscription->has_started_over = rows_boolean(rows, 0, "has_started_over");
+	subscription->syncs_with_backup = rows_boolean(rows, 0, "sync_with_backup");
+	subscription->is_expired = rows_boolean(rows, 0, "is_expired");
+	subscription->is_rewound = rows_boolean(rows, 0, "is_rewound");
 	subscription->loader_token = rows_text(rows, 0, "loader_token");
 	subscription->trusted_head = rows_lsn(rows, 0, "trusted_head");
 	subscription->trusted_lsn = rows_lsn(rows, 0, "trusted_lsn");
@@ -181,7 +189,10 @@ void
 subscription_store_position(int32 id, XLogRecPtr durable_lsn)
 {
 	catalog_query(
-		"UPDATE replicate.subscription_state SET durable_lsn = $2::pg_lsn, applied_lsn = NULL"
+		"UPDATE replicate.subscription_state SET durable_lsn = $2::pg_lsn, applied_lsn = NULL,"
+		" started_at = CASE WHEN durable_lsn IS NULL THEN now() ELSE started_at END,"
+		" advanced_at = CASE WHEN durable_lsn = $2::pg_lsn THEN advanced_at ELSE now() END,"
+		" expired_at = CASE WHEN durable_lsn = $2::pg_lsn THEN expired_at END"
 		" WHERE id = $1::int AND (durable_lsn IS DISTINCT FROM $2::pg_lsn OR applied_lsn IS NOT NULL)",
 		PARAMETERS(integer_to_text(id), lsn_to_text(durable_lsn)));
 }
@@ -199,7 +210,8 @@ subscription_store_version(int32 id, int server_version)
 void
 subscription_store_ready(const Subscription *subscription, bool ready)
 {
-	catalog_query("UPDATE replicate.subscription_state SET ready_stamp = $2::bigint"
+	catalog_query("UPDATE replicate.subscription_state SET ready_stamp = $2::bigint,"
+				  " mend_cause = CASE WHEN $2 IS NULL THEN mend_cause END"
 				  " WHERE id = $1::int AND ready_stamp IS DISTINCT FROM $2::bigint",
 				  PARAMETERS(integer_to_text(subscription->id),
 							 ready ? integer_to_text(subscription->articles_stamp) : NULL));
@@ -227,6 +239,15 @@ subscription_store_error(int32 id, const ErrorData *error, const char *command,
 		PARAMETERS(integer_to_text(id), error_summary(error), error->hint,
 				   unpack_sql_state(error->sqlerrcode), command, lsn_to_text(place->lsn),
 				   place->table_name, place->key));
+}
+
+/* Has the subscription start over, unless that is for a person to decide. */
+bool
+subscription_mend_gap(int32 id, const ErrorData *gap)
+{
+	return rows_boolean(catalog_query("SELECT replicate.mend_gap($1::int, $2) AS mends",
+									  PARAMETERS(integer_to_text(id), error_summary(gap))),
+						0, "mends");
 }
 
 void

@@ -47,6 +47,13 @@ typedef struct Subscription
 	bool has_connection_error; /* which connecting is enough to clear */
 	bool has_position;		   /* the subscriber has been known to hold one */
 	int64 epoch;
+	char *incarnation; /* renewed whenever it starts over */
+	char *lineage;	   /* this server's last runs, as JSON */
+	char *seed;		   /* where a restored backup stands, as JSON; or NULL */
+	bool has_started_over;
+	bool syncs_with_backup;
+	bool is_expired;
+	bool is_rewound;   /* it has stopped, as the subscriber has what this server has lost */
 	int64 apply_delay; /* in microseconds */
 	int nskips;
 	Skip *skips; /* those that are open, in order */
@@ -83,6 +90,7 @@ extern void subscription_store_version(int32 id, int server_version);
 extern void subscription_store_ready(const Subscription *subscription, bool ready);
 extern void subscription_store_error(int32 id, const ErrorData *error, const char *command,
 									 const FaultPlace *place);
+extern bool subscription_mend_gap(int32 id, const ErrorData *gap);
 extern void subscription_clear_error(int32 id);
 extern void subscription_store_applied(int32 id, XLogRecPtr lsn);
 extern void subscription_store_loader(int32 id, XLogRecPtr lsn);

@@ -32,9 +32,9 @@ end_reading(bool began)
 	catalog_end(began);
 }
 
-/* Finds the newest row, without its frame.  There is none until capture has begun. */
-bool
-queue_read_head(QueueRow *row)
+/* Finds the main stream's nearest row on one side of an ordinal, without its frame. */
+static bool
+find_nearest_row(StrategyNumber side, int64 ordinal, QueueRow *row)
 {
 	bool began = begin_reading();
 	bool found = false;
@@ -42,9 +42,8 @@ queue_read_head(QueueRow *row)
 
 	for (int segment = 0; segment < QUEUE_SEGMENTS; segment++)
 	{
-		if (store_fetch(segment, MAIN_STREAM, BTLessEqualStrategyNumber, PG_INT64_MAX, false,
-						&candidate) &&
-			(!found || candidate.ordinal > row->ordinal))
+		if (store_fetch(segment, MAIN_STREAM, side, ordinal, false, &candidate) &&
+			(!found || llabs(candidate.ordinal - ordinal) < llabs(row->ordinal - ordinal)))
 		{
 			*row = candidate;
 			found = true;
@@ -52,6 +51,20 @@ queue_read_head(QueueRow *row)
 	}
 	end_reading(began);
 	return found;
+}
+
+/* Finds the newest row, without its frame.  There is none until capture has begun. */
+bool
+queue_read_head(QueueRow *row)
+{
+	return find_nearest_row(BTLessEqualStrategyNumber, PG_INT64_MAX, row);
+}
+
+/* Finds the first row that ends after lsn, without its frame, even across a gap. */
+bool
+queue_read_next_row(XLogRecPtr lsn, QueueRow *row)
+{
+	return find_nearest_row(BTGreaterEqualStrategyNumber, (int64) lsn + 1, row);
 }
 
 /*
@@ -105,7 +118,7 @@ queue_report_gap(void)
 {
 	const char *cause = capture_load_gap();
 
-	ereport(ERROR, errcode(ERRCODE_HISTORY_LOST),
+	ereport(ERROR, errcode(ERRCODE_QUEUE_GAP),
 			errmsg("the distribution queue has a gap where the subscriber needs changes"),
 			cause ? errdetail_internal("%s", cause)
 				  : errdetail("The subscriber is older than the history that the queue keeps."));
@@ -156,6 +169,30 @@ queue_read_row_at(XLogRecPtr lsn, QueueRow *row)
 	bool has_later;
 
 	return find_covering_row(lsn, true, row, &has_later) && row->last.lsn == lsn;
+}
+
+/* Finds the last position up to any LSN.  Returns false if the queue lacks what follows that. */
+bool
+queue_find_position(XLogRecPtr lsn, Position *position)
+{
+	FrameTransaction transaction;
+	QueueRow row;
+	Frame frame;
+	bool has_later;
+
+	if (!find_covering_row(lsn, true, &row, &has_later) && (has_later || !queue_read_head(&row)))
+		return false;
+	*position = row.last;
+	if (row.last.lsn <= lsn)
+		return true;
+
+	frame_open(&frame, row.frame);
+	if (!queue_read_row_at(row.after, &row))
+		return false;
+	*position = row.last;
+	while (frame_next_transaction(&frame, &transaction) && transaction.position.lsn <= lsn)
+		*position = transaction.position;
+	return true;
 }
 
 static bool

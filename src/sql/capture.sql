@@ -23,7 +23,11 @@ COMMENT ON FUNCTION replicate.resume_capture IS 'Starts the log reader where it 
 CREATE FUNCTION replicate.adopt() RETURNS void
 LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
     SELECT replicate.begin_administration();
-    UPDATE replicate.capture_settings SET identity = replicate.server_identity(), epoch = epoch + 1;
+    SELECT replicate.wake_definitions();
+    -- Two copies would count to the same number, and a restored one to a lower.
+    UPDATE replicate.capture_settings
+       SET identity = replicate.server_identity(),
+           epoch = greatest(epoch + 1, extract(epoch FROM clock_timestamp()) * 1000000);
     SELECT replicate.log_event(NULL, 'adopted', replicate.server_identity());
     SELECT replicate.restart_agent(id) FROM replicate.subscription_settings;
 $$;

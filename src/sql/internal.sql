@@ -107,7 +107,7 @@ UNION ALL
 SELECT subscription_id, min(not_before) FROM replicate.requested_checks GROUP BY 1;
 
 -- The subscriptions to snapshot publications.  All others read the queue.
-CREATE VIEW replicate.due_refreshes WITH (security_invoker) AS
+CREATE VIEW replicate.due_refreshes AS
 SELECT s.id AS subscription,
        CASE WHEN ready_stamp >= replicate.articles_stamp(p.id) THEN refreshed_at + schedule
             ELSE '-infinity' END AS due_at
@@ -133,7 +133,9 @@ SELECT w.* FROM replicate.capture_settings,
 
 CREATE VIEW replicate.agent_settings WITH (security_invoker) AS
 SELECT id, name, token, publication_id, dsn, needs_password, epoch, loader_token,
-       trusted_head, trusted_lsn, trusted_snapshot,
+       trusted_head, trusted_lsn, trusted_snapshot, incarnation, seed, init = 'again' AS has_started_over,
+       (SELECT sync_with_backup FROM replicate.publication_settings p WHERE p.id = publication_id),
+       expired_at IS NOT NULL AS is_expired, stopped AND error_code = '72002' AS is_rewound,
        id IN (SELECT subscription FROM replicate.due_refreshes) AS is_snapshot,
        parameters, (SELECT replicate_ddl FROM replicate.publication_settings p WHERE p.id = publication_id),
        publication_id IN (SELECT a.publication_id FROM replicate.article_settings a

@@ -36,9 +36,16 @@ GRANT USAGE ON SCHEMA replicate TO PUBLIC;
 
 -- A view's functions are called with the reader's rights.
 GRANT SELECT ON replicate.status, replicate.capture_status, replicate.progress, replicate.history,
-    replicate.skipped_transactions, replicate.publications, replicate.articles, replicate.subscriptions
+    replicate.skipped_transactions, replicate.publications, replicate.articles, replicate.subscriptions,
+    replicate.retention
     TO pg_monitor;
 GRANT EXECUTE ON FUNCTION replicate.is_preloaded, replicate.server_identity, replicate.worker_report,
     replicate.progress_report, replicate.backlog_report, replicate.articles_stamp, replicate.segment_size,
-    replicate.slot_name, replicate.redact, replicate.may_see_error, replicate.visible_error, replicate.join_hint, replicate.describe_articles
+    replicate.slot_name, replicate.redact, replicate.may_see_error, replicate.visible_error, replicate.join_hint,
+    replicate.describe_articles, replicate.next_commit_time
     TO pg_monitor;
+GRANT SELECT ON replicate.switchovers TO pg_monitor;
+
+-- pg_dump reads these for any role.  The table is empty, and the function checks who asks.
+GRANT SELECT ON replicate.dumped_definitions TO PUBLIC;
+GRANT EXECUTE ON FUNCTION replicate.definitions_to_dump TO PUBLIC;

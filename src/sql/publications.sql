@@ -77,7 +77,9 @@ $$;
 CREATE FUNCTION replicate.create_publication(
     name text, tables text[] DEFAULT NULL, schemas text[] DEFAULT NULL,
     kind text DEFAULT 'transactional',
-    replicate_ddl boolean DEFAULT NULL, search_path name[] DEFAULT current_schemas(true))
+    replicate_ddl boolean DEFAULT NULL, min_retention interval DEFAULT NULL,
+    max_retention interval DEFAULT NULL, sync_with_backup boolean DEFAULT NULL,
+    search_path name[] DEFAULT current_schemas(true))
 RETURNS void
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 #variable_conflict use_variable
@@ -101,7 +103,7 @@ BEGIN
             ARRAY(SELECT DISTINCT replicate.find_schema(s) FROM unnest(schemas) s),
             ARRAY(SELECT DISTINCT replicate.find_table(t, search_path) FROM unnest(tables) t))
     RETURNING * INTO publication;
-    PERFORM replicate.alter_publication(name, replicate_ddl);
+    PERFORM replicate.alter_publication(name, replicate_ddl, min_retention, max_retention, sync_with_backup);
     PERFORM replicate.admit_tables(publication, publication.tables, 'snapshot');
     PERFORM replicate.warn_of_partitions(NULL);
 END
@@ -128,7 +130,10 @@ $$;
 COMMENT ON FUNCTION replicate.drop_publication IS
     'Drops a publication that has no subscriptions. The slot and the queue go with the last one.';
 
-CREATE FUNCTION replicate.alter_publication(name text, replicate_ddl boolean DEFAULT NULL) RETURNS void
+CREATE FUNCTION replicate.alter_publication(
+    name text, replicate_ddl boolean DEFAULT NULL, min_retention interval DEFAULT NULL,
+    max_retention interval DEFAULT NULL, sync_with_backup boolean DEFAULT NULL)
+RETURNS void
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 #variable_conflict use_variable
 DECLARE
@@ -136,7 +141,23 @@ DECLARE
 BEGIN
     PERFORM replicate.begin_administration();
     publication := (replicate.find_publication(name)).id;
-    UPDATE replicate.publication_settings p SET replicate_ddl = coalesce(replicate_ddl, p.replicate_ddl)
+    PERFORM replicate.fail('invalid_parameter_value',
+                           format('%s must be between %s and 100 years', option, least_value),
+                           'Pass an interval such as ''72 hours''.')
+       FROM (VALUES ('min_retention', min_retention, '0'), ('max_retention', max_retention, '1 second')
+            ) v(option, value, least_value)
+      WHERE value NOT BETWEEN least_value::interval AND interval '100 years';
+    PERFORM replicate.fail('feature_not_supported',
+                           'retention and sync_with_backup do not apply to a snapshot publication',
+                           'Leave them out.')
+       FROM replicate.publication_settings p
+      WHERE p.id = publication AND p.kind = 'snapshot'
+        AND (coalesce(min_retention, max_retention) IS NOT NULL OR sync_with_backup);
+    UPDATE replicate.publication_settings p
+       SET replicate_ddl = coalesce(replicate_ddl, p.replicate_ddl),
+           min_retention = coalesce(min_retention, p.min_retention),
+           max_retention = coalesce(max_retention, p.max_retention),
+           sync_with_backup = coalesce(sync_with_backup, p.sync_with_backup)
      WHERE p.id = publication;
     PERFORM replicate.restart_agent(s.id) FROM replicate.subscription_settings s WHERE s.publication_id = publication;
 END

@@ -5,7 +5,9 @@ CREATE TABLE replicate.queue_segments (
     state        text NOT NULL DEFAULT 'empty' CHECK (state IN ('empty', 'open', 'sealed')),
     -- A subscriber at this position needs nothing in the segment.  NULL while the segment is
     -- open, or holds pieces of a transaction that is still running.
-    needed_until pg_lsn
+    needed_until pg_lsn,
+    -- Since when every subscriber has been past it, and so every backup of one
+    released_at  timestamptz
 );
 
 -- The ring's size and the order of the columns are known to queue/store.c.
@@ -38,9 +40,23 @@ CREATE FUNCTION replicate.segment_size(number int) RETURNS bigint
 LANGUAGE sql SET search_path = pg_catalog, pg_temp
 RETURN pg_total_relation_size(format('replicate.queue_%s', number)::regclass);
 
+-- NULL if there is no limit.
+CREATE FUNCTION replicate.max_queue_size() RETURNS bigint
+LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp
+RETURN nullif(pg_size_bytes(current_setting('replicate.max_queue_size')), 0);
+
 CREATE FUNCTION replicate.history_size() RETURNS bigint
 LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp
-RETURN pg_size_bytes(current_setting('replicate.queue_history_size'));
+RETURN least(pg_size_bytes(current_setting('replicate.queue_history_size')), replicate.max_queue_size() / 2);
+
+CREATE FUNCTION replicate.queue_head() RETURNS pg_lsn
+LANGUAGE c AS 'MODULE_PATHNAME', 'replicate_queue_head';
+
+CREATE FUNCTION replicate.queue_continues(after pg_lsn) RETURNS boolean
+LANGUAGE c STRICT AS 'MODULE_PATHNAME', 'replicate_queue_continues';
+
+CREATE FUNCTION replicate.next_commit_time(after pg_lsn) RETURNS timestamptz
+LANGUAGE c STRICT AS 'MODULE_PATHNAME', 'replicate_next_commit_time';
 
 -- Returns the segment to write: the open one, or a fresh one if that is full.  is_full says that
 -- the ring has no fresh one yet.
@@ -77,35 +93,8 @@ CREATE FUNCTION replicate.empty_segment(segment int) RETURNS void
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
     EXECUTE format('TRUNCATE replicate.queue_%s', segment);
-    UPDATE replicate.queue_segments SET state = 'empty', needed_until = NULL WHERE number = segment;
-END
-$$;
-
--- Frees the oldest segment, if every subscriber is past it and the history is over its budget.
--- Returns 'freed', 'held' (try again later) or 'within budget'.  Readers queue up behind the lock,
--- hence the short timeout.
-CREATE FUNCTION replicate.trim_queue() RETURNS text
-LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET lock_timeout = '50ms' AS $$
-DECLARE
-    oldest int;
-BEGIN
-    IF (SELECT coalesce(sum(replicate.segment_size(number)), 0) <= replicate.history_size()
-               AND count(*) < (SELECT count(*) - 1 FROM replicate.queue_segments)
-          FROM replicate.queue_segments WHERE state = 'sealed') THEN
-        RETURN 'within budget';
-    END IF;
-    SELECT number INTO oldest FROM replicate.queue_segments
-     WHERE needed_until IS NOT NULL
-       AND needed_until <= ALL (SELECT least(coalesce(durable_lsn, '0/0'), loader_lsn)
-                                  FROM replicate.subscription_state)
-     ORDER BY needed_until LIMIT 1;
-    IF oldest IS NULL THEN
-        RETURN 'held';
-    END IF;
-    PERFORM replicate.empty_segment(oldest);
-    RETURN 'freed';
-EXCEPTION WHEN lock_not_available THEN
-    RETURN 'held';
+    UPDATE replicate.queue_segments SET state = 'empty', needed_until = NULL, released_at = NULL
+     WHERE number = segment;
 END
 $$;
 

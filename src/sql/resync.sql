@@ -70,7 +70,9 @@ BEGIN
         condition, path)
       WHERE subscription IS NULL;
     FOR s IN
-        SELECT id, name, stopped AND NOT paused AS is_stopped,
+        SELECT id, name, stopped AND error_code = '72002' AS is_rewound,
+               -- What only the subscriber has is discarded only for a call that names it.
+               stopped AND NOT paused AND (error_code <> '72002' OR subscription IS NOT NULL) AS is_stopped,
                ARRAY(SELECT k.id FROM replicate.skip_log k WHERE k.subscription_id = st.id) AS skips,
                replicate.tables_to_check(publication_id, tables, exclude, search_path,
                                          array_agg(publication_id) OVER ()) AS chosen
@@ -86,7 +88,9 @@ BEGIN
         ELSE
             results := ARRAY(SELECT r FROM replicate.mend_tables(s.id, s.chosen, condition, path, batch_size,
                                                                  s.is_stopped) r);
-            restarted := restarted || ARRAY(SELECT s.id WHERE s.is_stopped);
+            restarted := restarted || ARRAY(SELECT s.id WHERE s.is_stopped AND NOT s.is_rewound);
+            PERFORM replicate.reinitialize(s.name)
+              WHERE s.is_rewound AND num_nonnulls(tables, exclude, condition) = 0;
         END IF;
         IF NOT dry_run THEN
             PERFORM replicate.note_resync(s.id, results, s.skips,
@@ -110,17 +114,7 @@ DECLARE
     subscription int := replicate.claim_subscription(name);
 BEGIN
     PERFORM replicate.require_original();
-    UPDATE replicate.subscription_settings
-       SET init = 'again', last_initial_article = (SELECT coalesce(max(id), 0) FROM replicate.publication_tables),
-           trusted_head = NULL, trusted_lsn = NULL, trusted_snapshot = NULL
-     WHERE id = subscription;
-    UPDATE replicate.subscription_state
-       SET durable_lsn = NULL, applied_lsn = NULL, loader_lsn = NULL, ready_stamp = NULL
-     WHERE id = subscription;
-    PERFORM replicate.clear_error(subscription);
-    PERFORM replicate.forget_findings(subscription);
-    UPDATE replicate.skip_log SET applied_at = now() WHERE subscription_id = subscription AND applied_at IS NULL;
-    PERFORM replicate.log_event(name, 'reinitialized');
+    PERFORM replicate.start_over(subscription, NULL);
 END
 $$;
 COMMENT ON FUNCTION replicate.reinitialize IS

@@ -42,14 +42,25 @@ SELECT h.state, slot.slot_name, h.captured_lsn,
  LIMIT 1;
 COMMENT ON VIEW replicate.capture_status IS 'The state of this database''s log reader and queue.';
 
+CREATE VIEW replicate.expiry_notices AS
+SELECT id, name, expired_at IS NOT NULL AS is_expired,
+       format(CASE WHEN expired_at IS NULL THEN 'its undelivered changes are past half of %s, at which it expires'
+                   ELSE 'the queue is no longer kept for it, as its undelivered changes are past %s' END,
+              expiry_limit) AS notice
+  FROM replicate.subscription_settings JOIN replicate.subscription_state USING (id)
+ WHERE coalesce(warned_at, expired_at) IS NOT NULL;
+
 -- The first fault in the order of what must be mended first.
 CREATE VIEW replicate.delivery_state AS
 SELECT id, s.name, s.publication_id, s.apply_delay, r.is_ready, st.refreshed_at,
-       coalesce(fault.state, CASE WHEN r.is_ready THEN 'replicating' ELSE 'initializing' END) AS state,
+       s.paused AND fault.state <> 'stopped' AS is_paused,
+       coalesce(fault.state, CASE WHEN r.is_ready THEN 'replicating' WHEN st.mend_cause IS NULL THEN 'initializing'
+                                  ELSE 'resyncing' END) AS state,
+       CASE WHEN NOT expiry.is_expired THEN expiry.notice END AS warning,
        coalesce(w.lsn, st.applied_lsn, st.durable_lsn) AS applied_lsn,
        w.delivering_until, CASE WHEN w.delivering_until > w.lsn THEN w.commands_done END AS commands_done, w.rate,
        c.state AS capture_state, c.behind_since,
-       CASE WHEN fault.state IN ('stopped', 'paused') THEN NULL
+       CASE WHEN fault.state = 'stopped' OR s.paused THEN NULL
             WHEN refresh.due_at > clock_timestamp() THEN format('its schedule, until %s', date_trunc('second', refresh.due_at))
             WHEN refresh.subscription IS NOT NULL AND refresh.due_at IS NULL THEN 'synchronize()'
             WHEN w.waiting_for IS NOT NULL THEN w.waiting_for
@@ -63,13 +74,20 @@ SELECT id, s.name, s.publication_id, s.apply_delay, r.is_ready, st.refreshed_at,
             WHEN left(st.error_code, 2) IN ('08', '57') THEN 'the network, or a subscriber that is down'
             WHEN fault.state = 'retrying' THEN 'the next attempt'
             WHEN w.pid IS NULL THEN 'its agent to start'
-            WHEN c.behind_since < clock_timestamp() - interval '2 s' THEN 'capture, which is reading WAL'
+            WHEN c.behind_since < clock_timestamp() - interval '2 s' THEN CASE
+                WHEN EXISTS (SELECT FROM pg_catalog.pg_stat_activity
+                              WHERE backend_type = 'replicate log reader' AND datname = current_database()
+                                AND wait_event = 'WaitForStandbyConfirmation')
+                THEN 'the standbys of synchronized_standby_slots: '
+                     || current_setting('synchronized_standby_slots', true)
+                ELSE 'capture, which is reading WAL' END
        END AS waiting_for,
        fault.problem AS last_error, st.error_code, st.error_lsn, st.error_table, st.error_key, fault.advice,
        coalesce(fault.command, CASE WHEN c.state = 'paused' THEN 'SELECT replicate.resume_capture();' END) AS command
   FROM replicate.subscription_settings s JOIN replicate.subscription_state st USING (id)
  LEFT JOIN replicate.due_refreshes refresh ON refresh.subscription = id
   LEFT JOIN replicate.capture_health c ON refresh.subscription IS NULL
+  LEFT JOIN replicate.expiry_notices expiry USING (id)
  CROSS JOIN LATERAL replicate.worker_report(id) w
  CROSS JOIN LATERAL (SELECT (st.ready_stamp >= replicate.articles_stamp(s.publication_id)) IS TRUE
                      OFFSET 0) r(is_ready)
@@ -81,14 +99,19 @@ SELECT id, s.name, s.publication_id, s.apply_delay, r.is_ready, st.refreshed_at,
               st.command
         WHERE st.stopped
        UNION ALL
-       SELECT 3, 'paused', st.last_error, NULL, format('SELECT replicate.resume_subscription(%L);', s.name)
+       SELECT 3, 'expired', concat_ws(E'\n', expiry.notice, st.last_error),
+              'When the subscriber is reached again, it is mended by difference.',
+              CASE WHEN s.paused THEN format('SELECT replicate.resume_subscription(%L);', s.name) END
+        WHERE expiry.is_expired
+       UNION ALL
+       SELECT 4, 'paused', st.last_error, NULL, format('SELECT replicate.resume_subscription(%L);', s.name)
         WHERE s.paused
        UNION ALL
-       SELECT 4, 'retrying', st.last_error, st.hint, NULL WHERE st.last_error IS NOT NULL
+       SELECT 5, 'retrying', st.last_error, st.hint, NULL WHERE st.last_error IS NOT NULL
        UNION ALL
-       SELECT 5, 'retrying', problem, hint, NULL FROM replicate.worker_troubles WHERE trouble = w.trouble
+       SELECT 6, 'retrying', problem, hint, NULL FROM replicate.worker_troubles WHERE trouble = w.trouble
        UNION ALL
-       SELECT 6, 'retrying', 'capture fails: ' || c.last_error, c.hint, NULL WHERE c.state = 'retrying'
+       SELECT 7, 'retrying', 'capture fails: ' || c.last_error, c.hint, NULL WHERE c.state = 'retrying'
        ORDER BY 1 LIMIT 1) fault(rank, state, problem, advice, command) ON true;
 
 -- What is known to be wrong with a subscriber's rows, although delivery goes on.
@@ -131,7 +154,7 @@ SELECT d.name AS subscription, p.name AS publication,
                 THEN round(greatest(extract(epoch FROM clock_timestamp()
                                    - least(pending.since, d.behind_since, d.refreshed_at)), 0), 3)
             WHEN pending.transactions = 0 AND d.capture_state = 'capturing'
-                 AND d.state NOT IN ('stopped', 'initializing') THEN 0 END AS lag,
+                 AND d.state NOT IN ('stopped', 'initializing', 'resyncing', 'expired') THEN 0 END AS lag,
        pending.transactions AS pending_transactions, pending.commands AS pending_commands, d.applied_lsn,
        d.waiting_for, coalesce(replicate.visible_error(d.last_error, d.error_code), f.problem) AS last_error,
        CASE WHEN num_nonnulls(d.advice, d.command) = 0 THEN replicate.join_hint(f.advice, f.command)
@@ -145,7 +168,7 @@ SELECT d.name AS subscription, p.name AS publication,
             WHEN d.rate >= 1 THEN make_interval(secs => round(
                 (greatest(pending.commands - coalesce(d.commands_done, 0), 0) / d.rate)::numeric, 1)) END AS catch_up_in,
        f.drift, f.skipped, d.error_table,
-       CASE WHEN replicate.may_see_error('') THEN d.error_key::jsonb END AS error_key, d.error_lsn
+       CASE WHEN replicate.may_see_error('') THEN d.error_key::jsonb END AS error_key, d.error_lsn, d.warning
   FROM replicate.delivery_state d JOIN replicate.findings f USING (id)
   JOIN replicate.publication_settings p ON p.id = d.publication_id,
        replicate.backlog_report(p.id, d.applied_lsn) b,

@@ -124,7 +124,7 @@ CREATE FUNCTION replicate.create_subscription(
     name text, publication text, dsn text, init text DEFAULT 'snapshot', verify boolean DEFAULT true,
     on_conflict text DEFAULT NULL, validate_every interval DEFAULT NULL, auto_resync boolean DEFAULT NULL,
     apply_delay interval DEFAULT NULL, parameters jsonb DEFAULT NULL,
-    schedule interval DEFAULT NULL)
+    schedule interval DEFAULT NULL, lsn pg_lsn DEFAULT NULL)
 RETURNS void
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 #variable_conflict use_variable
@@ -132,17 +132,23 @@ DECLARE
     source replicate.publication_settings;
     subscription int;
     head pg_lsn;
-    lsn pg_lsn;
+    cut_lsn pg_lsn;
     snapshot pg_snapshot;
     reached text;
 BEGIN
     PERFORM replicate.require_name('subscription', name);
-    PERFORM replicate.require_choice('init', init, 'snapshot', 'nosync');
+    PERFORM replicate.require_choice('init', init, 'snapshot', 'nosync', 'backup');
+    PERFORM replicate.fail('invalid_parameter_value', 'lsn applies only to init => ''backup''', 'Leave it out.')
+      WHERE lsn IS NOT NULL AND init <> 'backup';
+    PERFORM replicate.fail('feature_not_supported',
+                           'a snapshot publication has no queue for a backup to catch up from',
+                           'Use init => ''nosync''.')
+      WHERE init = 'backup' AND (replicate.find_publication(publication)).kind = 'snapshot';
     IF NOT verify AND (replicate.find_publication(publication)).kind = 'snapshot' THEN
         PERFORM replicate.fail('invalid_parameter_value', 'a snapshot publication compares its subscribers at every refresh',
                                'Leave verify out.');
     ELSIF NOT verify AND init = 'nosync' THEN
-        SELECT * INTO head, lsn, snapshot FROM replicate.trusted_cut(publication);
+        SELECT * INTO head, cut_lsn, snapshot FROM replicate.trusted_cut(publication);
     ELSIF verify IS NOT TRUE THEN
         PERFORM replicate.fail('invalid_parameter_value', 'verify can be false only with init => ''nosync''',
                                'Leave it out.');
@@ -161,15 +167,19 @@ BEGIN
                 last_initial_article, trusted_head, trusted_lsn, trusted_snapshot)
     VALUES (name, source.id, coalesce(dsn, ''), NOT replicate.caller_is_superuser(),
             CASE WHEN head IS NULL THEN init ELSE 'trust' END,
-            (SELECT coalesce(max(id), 0) FROM replicate.publication_tables), head, lsn, snapshot)
+            (SELECT coalesce(max(id), 0) FROM replicate.publication_tables), head, cut_lsn, snapshot)
     RETURNING id INTO subscription;
     INSERT INTO replicate.subscription_state (id) VALUES (subscription);
     PERFORM replicate.set_options(subscription, on_conflict, validate_every, auto_resync, apply_delay,
                                   parameters, schedule);
     PERFORM replicate.require_subscriber(dsn);
-    reached := replicate.check_subscription(subscription, 0);
+    PERFORM replicate.locate_backup(subscription, lsn) WHERE init = 'backup';
+    -- A backup's tables are as they were, and the DDL since is yet to be delivered.
+    reached := replicate.check_subscription(subscription, coalesce(
+        (SELECT max(id) FROM replicate.publication_tables WHERE create_subscription.init = 'backup'), 0));
     UPDATE replicate.subscription_settings SET address = reached WHERE id = subscription;
     PERFORM replicate.require_distinct_targets(subscription);
+    PERFORM replicate.require_same_bounds(subscription);
     PERFORM replicate.log_event(name, 'created');
 END
 $$;
@@ -240,6 +250,7 @@ BEGIN
      WHERE id = subscription AND identity = replicate.server_identity();
     PERFORM replicate.log_event(name, 'dropped');
     PERFORM replicate.forget_findings(subscription);
+    DELETE FROM replicate.mend_log WHERE subscription_id = subscription;
     DELETE FROM replicate.skip_log WHERE subscription_id = subscription;
     DELETE FROM replicate.subscription_state WHERE id = subscription;
     DELETE FROM replicate.subscription_settings WHERE id = subscription;
@@ -260,12 +271,13 @@ BEGIN
     IF NOT FOUND THEN
         RAISE undefined_object USING MESSAGE = 'the subscription has been dropped',
             HINT = 'The subscriptions are listed in replicate.subscriptions.';
-    ELSIF accepts_halt AND (s.capture_state = 'paused' OR s.state = 'paused' AND NOT s.is_ready) THEN
+    ELSIF accepts_halt AND (s.capture_state = 'paused' OR s.is_paused AND NOT s.is_ready) THEN
         RAISE object_not_in_prerequisite_state USING HINT = 'Run: ' || s.command,
-            MESSAGE = CASE WHEN s.state = 'paused' THEN format('subscription "%s" is paused', s.name)
+            MESSAGE = CASE WHEN s.is_paused THEN format('subscription "%s" is paused', s.name)
                            ELSE 'capture is paused' END;
-    ELSIF accepts_halt AND (s.state IN ('paused', 'stopped') OR s.apply_delay > interval '1 min') AND s.is_ready
-          AND NOT EXISTS (SELECT FROM replicate.server_fault) THEN
+    ELSIF accepts_halt AND (s.is_paused OR s.state = 'stopped' OR s.apply_delay > interval '1 min')
+          -- What a rewound publisher has lost may have come with a first copy.
+          AND (s.is_ready OR s.error_code = '72002') AND NOT EXISTS (SELECT FROM replicate.server_fault) THEN
         RETURN 'halted';
     ELSIF s.state = 'stopped' THEN
         RAISE USING ERRCODE = coalesce(s.error_code, '55000'), HINT = concat_ws(' Run: ', s.advice, s.command),

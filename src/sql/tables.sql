@@ -23,6 +23,9 @@ CREATE TABLE replicate.capture_state (
     -- Every commit up to here, or up to the queue's head if that is later, has been queued.
     watermark  pg_lsn,
     last_gap   text,
+    gap_lsn    pg_lsn,
+    -- A backup of a subscriber from before this may need what has been trimmed.
+    trimmed_until timestamptz,
     last_error text,
     hint       text
 );
@@ -32,11 +35,22 @@ INSERT INTO replicate.capture_state DEFAULT VALUES;
 CREATE TABLE replicate.capture_settings (
     only_row boolean PRIMARY KEY DEFAULT true CHECK (only_row),
     paused   boolean NOT NULL DEFAULT false,
-    -- The server that may act on the subscribers, and how often that has changed.
+    -- The server that may act on the subscribers, and a number that each adoption raises.
     identity text,
-    epoch    bigint NOT NULL DEFAULT 1
+    epoch    bigint NOT NULL DEFAULT 1,
+    -- From backup_completed()
+    backup_lsn pg_lsn
 );
 INSERT INTO replicate.capture_settings DEFAULT VALUES;
+
+-- See recovery/30_lineage.sql.  Unless it is exact, start_lsn may be too early.
+CREATE TABLE replicate.server_runs (
+    id         int GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
+    started_at timestamptz NOT NULL UNIQUE,
+    start_lsn  pg_lsn NOT NULL,
+    is_exact   boolean NOT NULL,
+    timeline   bigint NOT NULL
+);
 
 CREATE TABLE replicate.publication_settings (
     id             int GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
@@ -46,7 +60,10 @@ CREATE TABLE replicate.publication_settings (
     schemas        oid[] NOT NULL,
     -- As they were listed; partitions and children follow their parents.
     tables regclass[] NOT NULL,
-    replicate_ddl boolean NOT NULL DEFAULT true
+    replicate_ddl boolean NOT NULL DEFAULT true,
+    min_retention interval NOT NULL DEFAULT '0',
+    max_retention interval NOT NULL DEFAULT '72 hours',
+    sync_with_backup boolean NOT NULL DEFAULT false
 );
 
 -- One row for each table that holds published rows.  The output plugin reads this as of each change.
@@ -111,6 +128,10 @@ CREATE TABLE replicate.subscription_settings (
     needs_password boolean NOT NULL,
     address        text,
     loader_token   uuid NOT NULL DEFAULT gen_random_uuid(),
+    -- Renewed whenever the subscription starts over
+    incarnation    uuid NOT NULL DEFAULT gen_random_uuid(),
+    -- Under init => 'backup': see recovery/40_seeds.sql
+    seed           jsonb,
     -- For the articles up to last_initial_article: 'snapshot', 'nosync', 'trust' or 'again'
     init           text NOT NULL,
     last_initial_article bigint NOT NULL,
@@ -135,6 +156,15 @@ CREATE TABLE replicate.subscription_state (
     applied_lsn pg_lsn,
     -- While tables are being added: from where the loader needs the queue
     loader_lsn  pg_lsn,
+    -- When durable_lsn was first set, and when it last moved on
+    started_at  timestamptz,
+    advanced_at timestamptz NOT NULL DEFAULT now(),
+    -- The setting of which it has been warned, or by which it has expired
+    expiry_limit text,
+    warned_at   timestamptz,
+    expired_at  timestamptz,
+    -- Why it has started over by itself, until it is ready again
+    mend_cause  text,
     -- The subscriber's major version when it was last reached, as in 150000
     server_version int,
     validated_at timestamptz NOT NULL DEFAULT now(),
@@ -203,6 +233,14 @@ CREATE TABLE replicate.table_drift (
     PRIMARY KEY (subscription_id, relid)
 );
 
+-- The last resync that changed each table.
+CREATE TABLE replicate.mend_log (
+    subscription_id int NOT NULL,
+    relid           oid NOT NULL,
+    mended_at       timestamptz NOT NULL
+);
+CREATE INDEX ON replicate.mend_log (subscription_id, relid);
+
 -- Tables that the validator is to compare.
 CREATE TABLE replicate.requested_checks (
     id              bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
@@ -238,4 +276,5 @@ CREATE INDEX ON replicate.skip_log (subscription_id, lsn);
 ANALYZE replicate.capture_state, replicate.capture_settings, replicate.publication_settings,
     replicate.publication_tables, replicate.subscription_settings, replicate.subscription_state,
     replicate.dropped_subscriptions, replicate.table_drift, replicate.requested_checks, replicate.skip_log,
-        replicate.article_settings, replicate.article_versions, replicate.article_layouts;
+        replicate.article_settings, replicate.article_versions, replicate.article_layouts,
+    replicate.server_runs, replicate.mend_log;

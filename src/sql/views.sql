@@ -3,7 +3,7 @@
 CREATE VIEW replicate.publications AS
 SELECT name AS publication, kind, whole_database,
        ARRAY(SELECT nspname::text FROM pg_catalog.pg_namespace WHERE oid = ANY (schemas) ORDER BY 1) AS schemas,
-       tables, replicate_ddl
+       tables, replicate_ddl, min_retention, max_retention, sync_with_backup
   FROM replicate.publication_settings;
 COMMENT ON VIEW replicate.publications IS 'The publications, as they were defined.';
 

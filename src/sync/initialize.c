@@ -13,14 +13,18 @@
 #include "postgres.h"
 
 #include "access/table.h"
+#include "replication/slot.h"
 #include "storage/lmgr.h"
 #include "utils/memutils.h"
 #include "utils/rel.h"
 #include "utils/snapmgr.h"
 #include "utils/syscache.h"
 
+#include "apply/backup.h"
 #include "apply/owner.h"
 #include "apply/position.h"
+#include "compat.h"
+#include "sync/align.h"
 #include "sync/copy.h"
 #include "sync/cut.h"
 #include "sync/initialize.h"
@@ -317,12 +321,20 @@ announce_schema(Destination *destination, XLogRecPtr lsn)
 	destination_finish_or_raise(destination);
 }
 
+/* A subscription that has started over may have missed DDL. */
+static bool
+may_lack_ddl(const Destination *destination, const LoadDuties *duties)
+{
+	return destination->subscription->has_started_over &&
+		   destination->subscription->replicates_ddl && !is_loader(duties);
+}
+
 static void
-plan(Destination *destination, const Rows *script, XLogRecPtr schema_lsn)
+plan(Destination *destination, const Rows *script, const LoadDuties *duties, XLogRecPtr schema_lsn)
 {
 	Subscription *subscription = destination->subscription;
 
-	if (script != NULL)
+	if (script != NULL && !may_lack_ddl(destination, duties))
 		initialize_check(destination,
 						 initialize_unplanned_articles(destination, subscription->articles));
 	destination_begin(destination);
@@ -365,7 +377,10 @@ load_at_cut(Destination *destination, const LoadDuties *duties, Snapshot snapsho
 	script = plans ? schema_script(subscription, remote_version(destination->remote)) : NULL;
 	cut_allow_ddl();
 
-	if (is_resumed || is_loader(duties))
+	backup_await_cut(subscription, cut.lsn);
+
+	/* Capture waits for the standbys that must not be overtaken. */
+	if (is_resumed || is_loader(duties) || !StandbySlotsHaveCaughtup(cut.lsn, DEBUG1))
 		duties->await_queued(destination, cut.lsn);
 	if (is_resumed && cut_has_ddl(subscription->publication, destination->schema_lsn, cut.lsn))
 		return LOAD_GIVEN_UP;
@@ -380,7 +395,9 @@ load_at_cut(Destination *destination, const LoadDuties *duties, Snapshot snapsho
 								   ? without_newcomers(destination, subscription->articles)
 								   : subscription->articles);
 
-	plan(destination, script,
+	if (may_lack_ddl(destination, duties))
+		schema_align_types(destination);
+	plan(destination, script, duties,
 		 is_loader(duties) || XLogRecPtrIsInvalid(subscription->trusted_lsn)
 			 ? cut.lsn
 			 : subscription->trusted_lsn);
@@ -389,6 +406,8 @@ load_at_cut(Destination *destination, const LoadDuties *duties, Snapshot snapsho
 	progress_set_totals(list_length(subscription->articles), initialize_estimate_rows(relids));
 	progress_advance(list_length(subscription->articles) - list_length(relids), 0);
 	schema_run(destination, SCHEMA_DEFINE);
+	if (may_lack_ddl(destination, duties))
+		schema_align_tables(destination);
 	load_tables(destination, relids, snapshot, cut);
 	return LOAD_DONE;
 }

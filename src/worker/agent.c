@@ -3,8 +3,9 @@
  *	  The worker that serves one subscription.
  *
  * It asks the subscriber where it stands, initializes it if need be, and delivers the queue.  On
- * any error, and when the publication's tables change, it exits and a fresh agent starts over.  An
- * error that will not pass by itself stops the subscription until it is resumed.
+ * any error, and when the publication's tables change, it exits and a fresh agent starts over.  A
+ * gap in the queue has the subscription start over.  Any other error that will not pass by itself
+ *stops the subscription until it is resumed.
  */
 #include "postgres.h"
 
@@ -17,6 +18,7 @@
 #include "utils/memutils.h"
 #include "utils/timestamp.h"
 
+#include "apply/backup.h"
 #include "apply/conflict.h"
 #include "apply/position.h"
 #include "apply/repair.h"
@@ -26,6 +28,8 @@
 #include "sync/initialize.h"
 #include "sync/refresh.h"
 #include "worker/agent.h"
+#include "worker/await.h"
+#include "worker/establish.h"
 #include "worker/lockstep.h"
 #include "worker/process.h"
 
@@ -38,92 +42,6 @@
 
 /* For the hint of an error */
 static char *subscription_name = NULL;
-
-static QueueExtent
-read_queue_extent(void)
-{
-	QueueExtent extent = registry_read_extent();
-	QueueRow row;
-
-	if (XLogRecPtrIsInvalid(extent.queued) && queue_read_head(&row))
-		extent.queued = extent.head = row.last.lsn;
-	return extent;
-}
-
-static void
-await_queued(Destination *destination, XLogRecPtr lsn)
-{
-	while (read_queue_extent().queued < lsn)
-	{
-		registry_request_capture(Min(lsn, GetXLogInsertEndRecPtr()), true);
-		remote_idle(destination->remote, CAPTURE_POLL_MS);
-	}
-}
-
-static void
-verify_position(Agent *agent)
-{
-	const Position *position = &agent->destination->position;
-	PositionVerdict verdict = POSITION_FOREIGN;
-
-	/* A crash can take the newest rows from the queue; decoding brings them back. */
-	if (Max(position->lsn, agent->last_cut) <= GetXLogInsertEndRecPtr())
-	{
-		await_queued(agent->destination, position->lsn);
-		verdict = queue_check_position(position);
-	}
-	if (verdict == POSITION_LOST)
-		queue_report_gap();
-	if (verdict != POSITION_IN_QUEUE)
-		ereport(ERROR, errcode(ERRCODE_HISTORY_LOST),
-				errmsg("the subscriber has transactions that this publisher does not"),
-				errdetail("The publisher has been restored or rewound since it sent them."));
-}
-
-/* Every queued commit is visible, so any cut that is taken later contains all up to the head. */
-static void
-start_afresh(Agent *agent)
-{
-	XLogRecPtr trusted_head =
-		agent->is_loader ? InvalidXLogRecPtr : agent->subscription->trusted_head;
-	XLogRecPtr end_of_wal = GetXLogInsertEndRecPtr();
-	QueueRow start;
-
-	/* If the slot has been lost, this waits for the gap, and starts after it. */
-	await_queued(agent->destination, end_of_wal);
-	if (XLogRecPtrIsInvalid(trusted_head) ? !queue_read_head(&start)
-										  : !queue_read_row_at(trusted_head, &start))
-		queue_report_gap();
-
-	/* After a crash, a slot that was new may start elsewhere. */
-	XLogFlush(GetXLogInsertEndRecPtr());
-	position_reset(agent->destination, &start.last);
-}
-
-static void
-establish_position(Agent *agent)
-{
-	Destination *destination = agent->destination;
-	const List *articles = agent->subscription->articles;
-
-	if (agent->subscription->has_position && position_load(destination, false))
-	{
-		position_store_outdated(destination, agent->subscription->token,
-								position_load_routes(destination));
-		agent->last_cut = initialize_last_cut(destination);
-		if (!agent->is_loader || list_length(initialize_unplanned_articles(destination, articles)) <
-									 list_length(articles))
-		{
-			verify_position(agent);
-			return;
-		}
-	}
-	if (agent->subscription->has_position && !agent->is_loader)
-		ereport(ERROR, errcode(ERRCODE_HISTORY_LOST),
-				errmsg("the subscriber has no record of this subscription"),
-				errdetail("It is another database, or was restored from an earlier backup."));
-	start_afresh(agent);
-}
 
 static void
 make_durable(Agent *agent)
@@ -206,6 +124,10 @@ agent_start(Agent *agent)
 	agent->last_cut = initialize_last_cut(agent->destination);
 	agent->articles_read_at = GetXLogInsertEndRecPtr();
 	agent->destination->has_conflicts = true;
+
+	/* The first progress ends an expiry, and so is recorded at once. */
+	if (subscription->is_expired)
+		agent->durable_at = 0;
 	agent->applier = applier_create(agent->destination);
 	MemoryContextSwitchTo(
 		AllocSetContextCreate(CurrentMemoryContext, "step", ALLOCSET_DEFAULT_SIZES));
@@ -242,17 +164,19 @@ agent_step(Agent *agent, XLogRecPtr *shown)
 
 	MemoryContextReset(CurrentMemoryContext);
 	process_check_interrupts();
-	extent = read_queue_extent();
+	extent = await_read_extent();
 
-	/* Cuts and the delay go by a transaction's commit, so they cannot do without it. */
-	if (!agent->is_consistent || agent->subscription->apply_delay > 0)
+	/* Cuts, the delay and backups go by a transaction's commit, so they cannot do without it. */
+	if (!agent->is_consistent || agent->subscription->apply_delay > 0 ||
+		agent->subscription->syncs_with_backup)
 		extent.early_stream = 0;
-	meter_set_wait("");
 	if (!agent->subscription->has_joins)
 		is_busy = applier_step(agent->applier, &extent);
 	else
 		is_busy = !lockstep_deliver(agent->applier, &extent);
 	agent->queued = extent.queued;
+	if (reader->held_until == 0)
+		meter_set_wait("");
 	if (!is_busy || destination->position.lsn != before)
 		note_health(agent);
 	if (!agent->is_loader)
@@ -263,6 +187,17 @@ agent_step(Agent *agent, XLogRecPtr *shown)
 	return is_busy;
 }
 
+static void
+report_hold(const BatchReader *reader)
+{
+	if (reader->is_held_by_backup)
+		backup_report_wait(reader->held_lsn);
+	else if (reader->is_held_by_delay)
+		meter_set_wait(psprintf("apply_delay, until %s", timestamptz_to_str(reader->held_until)));
+	else
+		meter_set_wait("the tables that are being loaded, before it can run DDL");
+}
+
 void
 agent_sleep(Agent *agent, long timeout_ms)
 {
@@ -270,9 +205,7 @@ agent_sleep(Agent *agent, long timeout_ms)
 
 	if (held_until != 0)
 	{
-		meter_set_wait(agent->applier->reader.is_held_by_delay
-						   ? psprintf("apply_delay, until %s", timestamptz_to_str(held_until))
-						   : "the tables that are being loaded, before it can run DDL");
+		report_hold(&agent->applier->reader);
 		timeout_ms =
 			Min(timeout_ms, TimestampDifferenceMilliseconds(GetCurrentTimestamp(), held_until));
 	}
@@ -285,7 +218,7 @@ agent_sleep(Agent *agent, long timeout_ms)
 	}
 
 	/* Waiting for the subscriber may have swallowed a wake-up. */
-	if (read_queue_extent().queued == agent->queued)
+	if (await_read_extent().queued == agent->queued)
 		remote_idle(agent->destination->remote, timeout_ms);
 }
 
@@ -448,7 +381,8 @@ mending_command(const ErrorData *error)
 {
 	const char *quoted_name = quote_literal_cstr(subscription_name);
 
-	if (error->sqlerrcode == ERRCODE_HISTORY_LOST || error->sqlerrcode == ERRCODE_DATA_CORRUPTED)
+	if (ERRCODE_TO_CATEGORY(error->sqlerrcode) == ERRCODE_HISTORY_LOST ||
+		error->sqlerrcode == ERRCODE_DATA_CORRUPTED)
 		return psprintf("SELECT replicate.reinitialize(%s);", quoted_name);
 	if (error->sqlerrcode == ERRCODE_INTEGRITY_CONSTRAINT_VIOLATION &&
 		repair_fault_place.table_name != NULL)
@@ -464,6 +398,15 @@ agent_record_error(ErrorData *error)
 
 	if (subscription_name == NULL || !catalog_is_installed())
 		return;
+	if (error->sqlerrcode == ERRCODE_QUEUE_GAP &&
+		subscription_mend_gap(my_worker->key.subscription, error))
+	{
+		if (my_worker->key.kind == WORKER_LOADER)
+			registry_restart((WorkerKey){MyDatabaseId, WORKER_AGENT, my_worker->key.subscription});
+		registry_note_health();
+		registry_wake(WORKER_MANAGER);
+		return;
+	}
 	if (repair_stopping_conflict.kind != NULL)
 		conflict_record_here(subscription_name, &repair_stopping_conflict);
 	subscription_store_error(my_worker->key.subscription, error,

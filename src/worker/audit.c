@@ -22,8 +22,10 @@
 #include "utils/memutils.h"
 #include "utils/snapmgr.h"
 
+#include "apply/backup.h"
 #include "apply/conflict.h"
 #include "apply/join.h"
+#include "apply/lineage.h"
 #include "apply/owner.h"
 #include "apply/position.h"
 #include "apply/sequences.h"
@@ -35,6 +37,7 @@
 #include "sync/refresh.h"
 #include "worker/audit.h"
 #include "worker/await.h"
+#include "worker/establish.h"
 #include "worker/hooks.h"
 #include "worker/lockstep.h"
 
@@ -78,10 +81,12 @@ static void
 require_in_queue(const Audit *audit, const Position *position)
 {
 	if (queue_check_position(position) != POSITION_IN_QUEUE)
-		ereport(ERROR, errcode(ERRCODE_HISTORY_LOST),
-				errmsg("the subscriber's position is not in the distribution queue"),
-				errhint("Run: SELECT replicate.reinitialize(%s);",
-						quote_literal_cstr(audit->subscription->name)));
+		ereport(
+			ERROR, errcode(ERRCODE_HISTORY_LOST),
+			errmsg("the subscriber's position is not in the distribution queue"),
+			errhint(
+				"To have that mended or explained, run: SELECT replicate.resume_subscription(%s);",
+				quote_literal_cstr(audit->subscription->name)));
 }
 
 /* No snapshot can be moved back to a subscriber that is behind it. */
@@ -116,12 +121,14 @@ align(Audit *audit, Destination *destination, Oid relid)
 		Snapshot snapshot = cut_take(&cut);
 		bool is_delivered = catch_up(audit, cut.lsn, relid);
 
+		if (holds && audit->is_unaligned)
+			backup_await_cut(audit->subscription, cut.lsn);
 		if (holds)
 			remote_run(destination->remote, "BEGIN");
 		else
 			compare_begin_reading(destination, destination_route(destination, relid)->target);
 		read_position(audit, destination, holds);
-		if (audit->subscription->is_snapshot)
+		if (audit->is_unaligned)
 			return snapshot;
 		if (!is_delivered || destination->position.lsn < head)
 			require_nothing_pending(audit, &cut, relid, &destination->position);
@@ -138,9 +145,14 @@ align(Audit *audit, Destination *destination, Oid relid)
 
 /* Serves as Mend.hold. */
 Snapshot
-audit_hold_delivery(void *audit, Oid relid)
+audit_hold_delivery(void *argument, Oid relid)
 {
-	return align(audit, ((Audit *) audit)->writer, relid);
+	Audit *audit = argument;
+	MemoryContext caller = MemoryContextSwitchTo(audit->writer->context);
+
+	audit->mended = list_append_unique_oid(audit->mended, relid);
+	MemoryContextSwitchTo(caller);
+	return align(audit, audit->writer, relid);
 }
 
 typedef struct TableAudit
@@ -196,6 +208,7 @@ take_over_delivery(Audit *audit)
 	position_claim(audit->writer);
 	read_position(audit, audit->writer, false);
 	require_in_queue(audit, &audit->writer->position);
+	establish_history(audit->writer);
 	position_load_routes(audit->writer);
 	foreach(cell, audit->request.relids)
 		destination_route(audit->writer, lfirst_oid(cell))->repairs_conflicts = true;
@@ -266,6 +279,20 @@ load_subscription(int32 id)
 	return subscription;
 }
 
+/* What a rewound publisher has lost is overwritten only for a person who has seen it stop. */
+static bool
+accepts_rewind(const Audit *audit)
+{
+	if (!audit->subscription->is_rewound)
+		return false;
+	if (my_worker != NULL || (audit->request.writes && !audit->request.delivers))
+		ereport(ERROR, errcode(ERRCODE_PUBLISHER_REWOUND),
+				errmsg("subscription \"%s\" has transactions that this publisher does not",
+					   audit->subscription->name),
+				errhint("replicate.status has the commands that keep or discard them."));
+	return true;
+}
+
 static void
 audit_tables(Audit *audit, AuditVisitor visit, void *argument)
 {
@@ -299,9 +326,10 @@ audit_tables(Audit *audit, AuditVisitor visit, void *argument)
 	else
 		await_delivery(request->subscription, GetXLogInsertEndRecPtr(), InvalidOid);
 	audit->subscription = load_subscription(request->subscription);
+	audit->is_unaligned = audit->subscription->is_snapshot || accepts_rewind(audit);
 	audit->reader = connect_to_subscriber(audit, time_zone);
 	audit->writer = request->writes ? connect_to_subscriber(audit, time_zone) : NULL;
-	if (request->delivers && !audit->subscription->is_snapshot)
+	if (request->delivers && !audit->is_unaligned)
 	{
 		take_over_delivery(audit);
 		catch_up(audit, GetXLogInsertEndRecPtr(), InvalidOid);
@@ -323,6 +351,8 @@ audit_tables(Audit *audit, AuditVisitor visit, void *argument)
 	}
 	if (audit->writer != NULL)
 	{
+		foreach(cell, audit->mended)
+			lineage_note_mend(audit->writer, lfirst_oid(cell));
 		position_make_durable(audit->writer);
 		if (audit->subscription->is_snapshot)
 			conflict_fetch_all(audit->writer->remote, audit->subscription->token,

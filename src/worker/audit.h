@@ -27,12 +27,15 @@ typedef struct Audit
 	Destination *reader;
 	Destination *writer;
 	Applier *applier;
+	bool is_unaligned; /* no position says what the subscriber should hold, so it is compared with
+						  the present */
+	List *mended;	   /* tables */
 } Audit;
 
 typedef void (*AuditVisitor)(Audit *audit, Comparison *comparison, void *argument);
 
 extern void audit_run(AuditRequest request, AuditVisitor visit, void *argument);
 extern void audit_refresh(int32 subscription);
-extern Snapshot audit_hold_delivery(void *audit, Oid relid);
+extern Snapshot audit_hold_delivery(void *argument, Oid relid);
 
 #endif

@@ -1,20 +1,23 @@
 /*
  * await.c
- *	  Lets a session wait for a subscription's workers.
+ *	  Waiting for a subscription's workers and for capture.
  */
 #include "postgres.h"
 
+#include "access/xlog.h"
 #include "miscadmin.h"
 #include "utils/memutils.h"
 #include "utils/timestamp.h"
 
 #include "catalog/query.h"
+#include "queue/reader.h"
 #include "wait_event.h"
 #include "worker/await.h"
 #include "worker/registry.h"
 
 #define STATE_RECHECK_MS 100
 #define CAPTURE_POLL_MS 1
+#define AGENT_POLL_MS 100
 #define LOCK_PATIENCE_MS 5000
 
 /* The records are safe on the subscriber, so an agent that is busy is not waited for long. */
@@ -194,4 +197,27 @@ await_refresh(int32 subscription, TimestampTz since, TimestampTz deadline)
 		ConditionVariableTimedSleep(&registry->changed, STATE_RECHECK_MS,
 									wait_event_for(WAIT_FOR_WORKERS));
 	ConditionVariableCancelSleep();
+}
+
+/* While capture is not running, the queue still has what it had. */
+QueueExtent
+await_read_extent(void)
+{
+	QueueExtent extent = registry_read_extent();
+	QueueRow row;
+
+	if (XLogRecPtrIsInvalid(extent.queued) && queue_read_head(&row))
+		extent.queued = extent.head = row.last.lsn;
+	return extent;
+}
+
+/* Returns once the queue has every commit up to lsn, or fails if the subscriber goes away. */
+void
+await_queued(Destination *destination, XLogRecPtr lsn)
+{
+	while (await_read_extent().queued < lsn)
+	{
+		registry_request_capture(Min(lsn, GetXLogInsertEndRecPtr()), true);
+		remote_idle(destination->remote, AGENT_POLL_MS);
+	}
 }

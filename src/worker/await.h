@@ -1,6 +1,6 @@
 /*
  * await.h
- *	  Lets a session wait for a subscription's agent.
+ *	  Waiting for a subscription's workers and for capture.
  */
 #ifndef REPLICATE_AWAIT_H
 #define REPLICATE_AWAIT_H
@@ -8,6 +8,11 @@
 #include "access/xlogdefs.h"
 #include "datatype/timestamp.h"
 
+#include "apply/destination.h"
+#include "queue/store.h"
+
+extern QueueExtent await_read_extent(void);
+extern void await_queued(Destination *destination, XLogRecPtr lsn);
 extern void await_sync(int32 subscription, XLogRecPtr lsn, TimestampTz deadline);
 extern bool await_delivery(int32 subscription, XLogRecPtr lsn, Oid locked_table);
 extern void await_refresh(int32 subscription, TimestampTz since, TimestampTz deadline);

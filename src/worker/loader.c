@@ -19,6 +19,7 @@
 #include "sync/cut.h"
 #include "sync/initialize.h"
 #include "worker/agent.h"
+#include "worker/establish.h"
 #include "worker/process.h"
 
 #define HANDOVER_RETRY_MS 10
@@ -101,6 +102,11 @@ run_loader(void)
 	subscription = agent.subscription;
 	agent_subscription = *subscription;
 	survey = destination_connect(&agent_subscription);
+
+	/* The agent may not have found out yet that the subscriber must be left alone. */
+	if (!subscription->has_position || !position_load(survey, false))
+		return;
+	establish_history(survey);
 	subscription->token = subscription->loader_token;
 	subscription->apply_delay = 0;
 	subscription->articles = choose_articles(survey, subscription->articles);

@@ -4,7 +4,7 @@
  *
  * It reads until the flushed WAL ends, sends what it has, and sleeps until a commit wakes it.  The
  * WAL of an asynchronous commit is flushed from here, since subscribers must not get ahead of what
- * a crash would leave.
+ * a crash would leave.  Nor may they get ahead of the standbys in synchronized_standby_slots.
  */
 #include "postgres.h"
 
@@ -20,6 +20,7 @@
 #include "capture/plugin.h"
 #include "capture/slot.h"
 #include "catalog/query.h"
+#include "compat.h"
 #include "worker/log_reader.h"
 #include "worker/process.h"
 
@@ -73,19 +74,37 @@ refresh_snapshot(void)
 	catalog_end(began);
 }
 
+/* The slot follows to a watermark once the commit that stored it would survive a failover too. */
 static void
 confirm_durable(void)
 {
 	static XLogRecPtr confirmed = InvalidXLogRecPtr;
-	XLogRecPtr durable = channel_durable();
+	static XLogRecPtr durable = InvalidXLogRecPtr;
+	static XLogRecPtr stored_before = InvalidXLogRecPtr;
+
+	if (durable == confirmed)
+	{
+		durable = channel_durable();
+		stored_before = GetFlushRecPtr(NULL);
+	}
 
 	/* Until decoding has passed the watermark, the slot's candidates are older than it seems. */
-	if (durable == confirmed || durable > decoded_lsn)
+	if (durable == confirmed || durable > decoded_lsn ||
+		!StandbySlotsHaveCaughtup(stored_before, DEBUG1))
 		return;
 	slot_confirm(durable);
 	confirmed = durable;
 	refresh_snapshot();
 	pgstat_report_stat(false);
+}
+
+static void
+await_standbys(XLogRecPtr lsn)
+{
+	if (likely(StandbySlotsHaveCaughtup(lsn, DEBUG1)))
+		return;
+	report_progress();
+	WaitForStandbyConfirmation(lsn);
 }
 
 static bool
@@ -171,6 +190,7 @@ run_log_reader(void)
 
 		if (XLogReadRecord(decoding->reader, &fault) == NULL)
 			elog(ERROR, "could not read WAL for decoding: %s", fault ? fault : "no record");
+		await_standbys(decoding->reader->EndRecPtr);
 		LogicalDecodingProcessRecord(decoding, decoding->reader);
 		decoded_lsn = decoding->reader->EndRecPtr;
 		CHECK_FOR_INTERRUPTS();

@@ -2,8 +2,9 @@
  * manager.c
  *	  The worker that looks after one database.
  *
- * It turns the configuration into the set of wanted workers, and it is the cleanup agent: it trims
- * the queue and the conflicts, and drops the slot once nothing is published.
+ * It turns the configuration into the set of wanted workers, and it is the cleanup agent: it
+ *expires subscriptions, trims the queue and the conflicts, and drops the slot once nothing is
+ *published.
  */
 #include "postgres.h"
 
@@ -70,19 +71,20 @@ remove_slot(bool is_installed)
 	return true;
 }
 
-/* Returns whether the queue is within its budget. */
-static bool
+/* Returns the milliseconds after which it is due again. */
+static long
 clean_up(void)
 {
-	catalog_query("SELECT replicate.trim_logs()", NO_PARAMETERS);
-	for (;;)
-	{
-		Rows *rows = catalog_query("SELECT replicate.trim_queue() AS outcome", NO_PARAMETERS);
-		const char *outcome = rows_text(rows, 0, "outcome");
+	Rows *next;
 
-		if (strcmp(outcome, "freed") != 0)
-			return strcmp(outcome, "held") != 0;
-	}
+	catalog_query("SELECT replicate.trim_logs()", NO_PARAMETERS);
+	catalog_query("SELECT replicate.expire_subscriptions()", NO_PARAMETERS);
+	while (catalog_query("SELECT WHERE replicate.trim_queue()", NO_PARAMETERS)->count > 0)
+		CHECK_FOR_INTERRUPTS();
+	next = catalog_query(
+		"SELECT ceil(extract(epoch FROM replicate.retention_interval()) * 1000) AS ms",
+		NO_PARAMETERS);
+	return (long) Min(Max(rows_integer(next, 0, "ms"), BUSY_INTERVAL_MS), IDLE_INTERVAL_MS);
 }
 
 /* What was due by the given time has a worker, which wakes us when it is done. */
@@ -104,7 +106,12 @@ manage(bool was_woken)
 	TimestampTz since = GetCurrentTimestamp();
 	bool is_installed = catalog_is_installed();
 	List *wanted = is_installed ? load_wanted_workers() : NIL;
-	bool all_fit = registry_reconcile(wanted);
+	bool all_fit;
+	long limit_ms;
+
+	if (is_installed && has_publications("true"))
+		catalog_query("SELECT replicate.note_run()", NO_PARAMETERS);
+	all_fit = registry_reconcile(wanted);
 
 	if (!(is_installed && has_publications("kind <> 'snapshot'")) && !remove_slot(is_installed))
 		return EXIT_POLL_MS;
@@ -116,7 +123,8 @@ manage(bool was_woken)
 	/* A table and its publication that were created side by side have not seen each other. */
 	if (was_woken)
 		catalog_query("SELECT replicate.review_tables()", NO_PARAMETERS);
-	return until_next_check(since, clean_up() && all_fit ? IDLE_INTERVAL_MS : BUSY_INTERVAL_MS);
+	limit_ms = clean_up();
+	return until_next_check(since, all_fit ? limit_ms : BUSY_INTERVAL_MS);
 }
 
 static void

@@ -1,40 +1,23 @@
-# When changes are lost or a server goes back in time, a subscription never looks healthy.
+# A slot that has lost changes is replaced, the gap is recorded, and the subscriber is mended.
+
 use strict;
 use warnings FATAL => 'all';
 
+use Replicate::Disaster;
 use Replicate::Drift;
 use Replicate::Test;
 use Test::More;
 
 my $publisher = start_publisher();
 my $subscriber = start_subscriber();
+my %command = (runbook('Runbook', 'status'), runbook('The slot is lost', 'history'));
+my ($pub, $sub) = bank_pair($publisher, $subscriber, 'slots');
+my $drop_slot = $pub->slot_query('pg_drop_replication_slot(slot_name)');
+my $untouched = row_versions($sub, 'branch');
 
-sub retire
-{
-	my ($pub) = @_;
-
-	$pub->call('drop_subscription', 's');
-	$pub->call('drop_publication', 'p');
-	return $pub->wait_for_no_trace;
-}
-
-sub reinitialize_mends
-{
-	my ($pub, $sub, $test_name) = @_;
-	my $versions = row_versions($sub, 'item WHERE id = 3');
-	local $Test::Builder::Level = $Test::Builder::Level + 1;
-
-	like($pub->status('hint'), qr/reinitialize/, "$test_name: the hint is to reinitialize");
-	$pub->call('reinitialize', 's');
-	$pub->sync;
-	$pub->sql("INSERT INTO item VALUES (0, 'afresh')");
-	is_mended($pub, $sub, "$test_name: which mends it");
-	return is(row_versions($sub, 'item WHERE id = 3'), $versions, "$test_name: by difference");
-}
-
-# Each of these happens to the slot while capture is paused, and loses a change.
+# Each of these happens to the slot while capture is paused.
 for my $fault (
-	[ dropped => 'SELECT pg_drop_replication_slot(slot_name) FROM pg_replication_slots' ],
+	[ dropped => $drop_slot ],
 	[
 		advanced => q{
 		SELECT set_config(name, 'replicate', false)
@@ -52,86 +35,86 @@ for my $fault (
 	])
 {
 	my ($name, $damage) = @$fault;
-	my ($pub, $sub) = replicated_pair($publisher, $subscriber, $name);
+	my $load = start_load($pub);
 
-	$pub->backlog("INSERT INTO item VALUES (4, 'lost'); $damage");
-	$pub->sql("INSERT INTO item VALUES (5, 'beyond the gap')");
-	stops_with($pub, qr/slot/, "slot $name");
-	like($pub->error($pub->sync_call), qr/slot/, "slot $name: wait_for_sync gives the cause");
-
-	$pub->error("SELECT replicate.resume_subscription('s')");
-	isnt($pub->error($pub->sync_call), '', "slot $name: resuming does not hide it");
-	is($sub->sql('SELECT max(id) FROM item'), 3, "slot $name: nothing passes the gap");
-
-	reinitialize_mends($pub, $sub, "slot $name");
-	retire($pub);
+	$pub->backlog("INSERT INTO journal VALUES (0); $damage");
+	$pub->sync;
+	more_rows($sub);
+	$pub->stop_pgbench($load);
+	is_mended_by_itself($pub, $sub, qr/slot was $name/, "slot $name");
+	like(
+		$pub->sql($command{history}),
+		qr/^gap\|[^\n]*$name[^\n]*\nmending/m,
+		"slot $name: the gap is recorded");
 }
+is(row_versions($sub, 'branch'), $untouched, 'rows that were equal are not written');
 
 # A new slot cannot be made until the transactions that are running have ended.
-my ($pub, $sub) = replicated_pair($publisher, $subscriber, 'slotless');
 my $open = $pub->session('BEGIN; SELECT txid_current()');
-$pub->backlog($pub->slot_query('pg_drop_replication_slot(slot_name)')
-	  . "; INSERT INTO item VALUES (4, 'lost')");
+$pub->backlog("$drop_slot; UPDATE branch SET name = 'lost'");
 $pub->blocked_pid;
 is($pub->status('state, lag'), 'retrying|', 'a lost slot shows before it is replaced');
+my $lock = $sub->session('BEGIN; LOCK branch');
 $open->quit;
-stops_with($pub, qr/slot/, 'and afterwards');
-retire($pub);
+$sub->blocked_pid;
+is($pub->status('state, lag = 0 IS TRUE'), 'resyncing|f', 'and so does the mending');
+$lock->quit;
+is_mended_by_itself($pub, $sub, qr/slot/, 'which ends');
+is($pub->sql("SELECT count(*) FROM replicate.conflicts WHERE local_row ->> 'name' = 'Dover'"),
+	1, 'the rows that it replaced are kept');
 
-# A restored subscriber.
-($pub, $sub) = replicated_pair($publisher, $subscriber, 'restored');
-$subscriber->backup('early');
-$pub->sql('INSERT INTO item SELECT g, md5(g::text) FROM generate_series(4, 200000) g');
+$pub->sql(
+	"CREATE TYPE size AS ENUM ('small'); ALTER TABLE branch ADD size size, ADD code int NOT NULL DEFAULT 1; ALTER TABLE branch ALTER code DROP DEFAULT"
+);
 $pub->sync;
-restore($subscriber, 'early');
-$pub->sql('DELETE FROM item WHERE id = 1');
-converges($pub, $sub, "a restored subscriber catches up from the queue's history");
-
-$pub->sql('ALTER SYSTEM SET replicate.queue_history_size = 0; SELECT pg_reload_conf()');
-$pub->wait_for('SELECT queue_size < 2e6 FROM replicate.capture_status');
-restore($subscriber, 'early');
-$pub->sql('DELETE FROM item WHERE id = 2');
-stops_with($pub, qr/queue/, 'a subscriber older than the queue');
-is($sub->sql('SELECT count(*) FROM item'), 3, 'nothing passes the gap in the queue');
-reinitialize_mends($pub, $sub, 'a gap in the queue');
-retire($pub);
-
-# A restored publisher writes other transactions at the LSNs that the subscriber has seen.
-($pub, $sub) = replicated_pair($publisher, $subscriber, 'rewound');
-$publisher->stop;
-$publisher->backup_fs_cold('early');
-$publisher->start;
-$pub->sql("INSERT INTO item VALUES (4, 'forgotten')");
+$pub->backlog(
+	"$drop_slot;
+	 ALTER TYPE size ADD VALUE 'large';
+	 CREATE TYPE region AS ENUM ('north');
+	 ALTER TABLE branch ADD region region DEFAULT 'north', ALTER name TYPE varchar(40);
+	 ALTER TABLE account ALTER balance TYPE numeric(20, 2);
+	 CREATE TABLE teller (id int PRIMARY KEY, branch int REFERENCES branch);
+	 INSERT INTO teller VALUES (1, 1);
+	 UPDATE branch SET size = 'large';
+	 UPDATE account SET balance = 0.25");
 $pub->sync;
-$subscriber->stop;
-restore($publisher, 'early');
-$pub->sql(join '', map { "INSERT INTO item VALUES ($_, repeat('x', 1000));" } 10 .. 500);
-$subscriber->start;
-stops_with($pub, qr/restored|rewound|history/, 'a rewound publisher');
-is($sub->sql('SELECT max(id) FROM item'), 4, 'the two histories are not mixed');
-reinitialize_mends($pub, $sub, 'a rewound publisher');
-retire($pub);
+$pub->sql('ALTER TABLE teller ADD name text; INSERT INTO teller VALUES (2, 2, 2)');
+is_mended_by_itself($pub, $sub, qr/slot/, 'DDL that was lost in the gap');
 
-# A copy of the publisher.
-($pub, $sub) = replicated_pair($publisher, $subscriber, 'copied');
-$publisher->stop;
-$publisher->backup_fs_cold('copy');
-my $clone = PostgreSQL::Test::Cluster->new('clone');
-$clone->init_from_backup($publisher, 'copy');
-$clone->start;
+$pub->sql('CREATE INDEX by_name ON teller (name)');
+$pub->sync;
+$pub->backlog(
+	"$drop_slot;
+	 ALTER TABLE teller RENAME TO clerk;
+	 ALTER TABLE branch DROP code;
+	 ALTER TABLE branch RENAME name TO town;
+	 CREATE INDEX by_town ON branch (town);
+	 INSERT INTO branch (id, town) VALUES (3, 'Milford')");
+$pub->sync;
+$pub->sql("INSERT INTO clerk VALUES (3, 3, 'new'); UPDATE clerk SET name = 'x'");
+$pub->sync;
+$pub->sql("DROP INDEX by_town, by_name");
+$pub->sync;
+my $rows = 'SELECT * FROM clerk ORDER BY id; SELECT id, town FROM branch ORDER BY id';
+is($sub->sql($rows), $pub->sql($rows),
+	'tables and columns that were renamed or dropped in the gap');
+$sub->sql(' ALTER TABLE branch DROP code, DROP name');
 
-my $copy = Replicate::Database->new($clone, 'copied');
-$copy->sql("INSERT INTO item VALUES (4, 'from the copy')");
-stops_with($copy, qr/copy|moved|another/, 'a copy of the publisher');
-like($copy->status('hint'), qr/adopt\(\)/, 'the hint is to adopt it');
-is($sub->sql('SELECT max(id) FROM item'), 3, "the copy leaves the original's subscriber alone");
+$pub->pause_subscription;
+$pub->sql("ALTER TABLE clerk ADD hired date DEFAULT 'epoch'");
+$pub->call('reinitialize', 's');
+$pub->call('resume_subscription', 's');
+is_mended($pub, $sub, 'DDL that is still queued at a reinitialization');
 
-$copy->call('adopt');
-converges($copy, $sub, 'once adopted, it takes over');
-
-$publisher->start;
-$pub->sql("INSERT INTO item VALUES (5, 'from the original')");
-stops_with($pub, qr/adopt|another/, 'the superseded original');
-converges($copy, $sub, 'which can no longer write to the subscriber');
+$pub->sql("SELECT replicate.alter_subscription('s', apply_delay => '1 hour')");
+$pub->backlog("$drop_slot; TRUNCATE journal");
+stops_with($pub, qr/slot/, 'a delayed subscription');
+like($pub->sql($command{status}), qr/^stopped\|.*reinitialize/s, 'the hint is to reinitialize');
+like($pub->error($pub->sync_call), qr/slot/, 'wait_for_sync gives the cause');
+$pub->call('resume_subscription', 's');
+isnt($pub->error($pub->sync_call), '', 'resuming does not hide it');
+isnt($sub->sql('SELECT count(*) FROM journal'), 0, 'what the delay keeps away has not arrived');
+$pub->sql($pub->status('hint'));
+is_mended($pub, $sub, 'the hint mends it');
 
 done_testing();

@@ -1,0 +1,67 @@
+/*
+ * recovery.c
+ *	  What SQL needs to know of the server's and the queue's past.
+ */
+#include "postgres.h"
+
+#include "common/controldata_utils.h"
+#include "utils/pg_lsn.h"
+#include "utils/timestamp.h"
+
+#include "api/api.h"
+#include "api/recovery.h"
+#include "queue/reader.h"
+
+PG_FUNCTION_INFO_V1(replicate_checkpoint_at_start);
+PG_FUNCTION_INFO_V1(replicate_queue_head);
+PG_FUNCTION_INFO_V1(replicate_queue_continues);
+PG_FUNCTION_INFO_V1(replicate_next_commit_time);
+
+static XLogRecPtr checkpoint_at_start = InvalidXLogRecPtr;
+
+/* Call this in the postmaster, before any WAL is written. */
+void
+api_note_server_start(void)
+{
+	bool is_intact;
+	ControlFileData *control = get_controlfile(DataDir, &is_intact);
+
+	checkpoint_at_start = control->checkPoint;
+	pfree(control);
+}
+
+Datum
+replicate_checkpoint_at_start(PG_FUNCTION_ARGS)
+{
+	PG_RETURN_LSN(checkpoint_at_start);
+}
+
+Datum
+replicate_queue_head(PG_FUNCTION_ARGS)
+{
+	QueueRow head;
+
+	if (!queue_read_head(&head))
+		PG_RETURN_NULL();
+	PG_RETURN_LSN(head.last.lsn);
+}
+
+/* Does the queue know what follows an LSN, or is it yet to learn that? */
+Datum
+replicate_queue_continues(PG_FUNCTION_ARGS)
+{
+	Position position;
+
+	PG_RETURN_BOOL(queue_find_position(PG_GETARG_LSN(0), &position));
+}
+
+/* About when the first transaction after an LSN committed; NULL if none is queued. */
+Datum
+replicate_next_commit_time(PG_FUNCTION_ARGS)
+{
+	QueueRow row;
+
+	if (!queue_read_next_row(PG_GETARG_LSN(0), &row))
+		PG_RETURN_NULL();
+	PG_RETURN_TIMESTAMPTZ(row.last.committed_at);
+}

@@ -1,0 +1,95 @@
+/*
+ * lineage.c
+ *	  What a subscriber's position says of the publisher's past.
+ *
+ * Beside its LSN, the position names the publisher's last runs, the subscription's incarnation and
+ * the last resync.  A restore takes each of them back on one side only; sql/recovery has the rest.
+ */
+#include "postgres.h"
+
+#include "apply/lineage.h"
+#include "apply/position.h"
+
+/* Was the position taken since the subscription last started over? */
+bool
+lineage_is_current(Destination *destination)
+{
+	const Subscription *subscription = destination->subscription;
+
+	return remote_count(remote_query(
+			   destination->remote,
+			   "SELECT FROM replicate.subscriber_positions WHERE token = $1 AND incarnation = $2",
+			   PARAMETERS(subscription->token, subscription->incarnation))) > 0;
+}
+
+/* Is all that the subscriber has been sent, in the stream or at a cut, in this server's WAL? */
+bool
+lineage_is_ours(Destination *destination)
+{
+	RemoteRows *sent = remote_query(
+		destination->remote,
+		"SELECT lineage, greatest(lsn, schema_lsn,"
+		" (SELECT max(cut_lsn) FROM replicate.subscriber_tables WHERE token = $1)) AS lsn"
+		" FROM replicate.subscriber_positions WHERE token = $1",
+		PARAMETERS(destination->subscription->token));
+
+	return catalog_query("SELECT WHERE $1::pg_lsn <= replicate.shared_until($2::jsonb)",
+						 PARAMETERS(remote_text(sent, 0, "lsn"), remote_text(sent, 0, "lineage")))
+			   ->count > 0;
+}
+
+/* This must precede whatever is sent in this run of the server. */
+void
+lineage_store(Destination *destination)
+{
+	const Subscription *subscription = destination->subscription;
+
+	remote_query(
+		destination->remote,
+		"UPDATE replicate.subscriber_positions SET lineage = $2 WHERE token = $1 AND lineage <> $2",
+		PARAMETERS(subscription->token, subscription->lineage));
+}
+
+static void
+store_mended_at(Destination *destination, const char *time)
+{
+	remote_query(
+		destination->remote,
+		"UPDATE replicate.subscriber_positions SET mended_at = greatest(mended_at, $2) WHERE token = $1",
+		PARAMETERS(destination->subscription->token, time));
+}
+
+/* The publisher's half of the record commits with the caller's transaction. */
+void
+lineage_note_mend(Destination *destination, Oid relid)
+{
+	const Subscription *subscription = destination->subscription;
+	Rows *mend =
+		catalog_query("SELECT replicate.note_mend($1::int, $2::oid) AS at",
+					  PARAMETERS(integer_to_text(subscription->id), integer_to_text(relid)));
+
+	store_mended_at(destination, rows_text(mend, 0, "at"));
+}
+
+/* Has the tables mended again whose resync a restore of the subscriber has undone. */
+void
+lineage_redo_mends(Destination *destination)
+{
+	const Subscription *subscription = destination->subscription;
+	RemoteRows *known =
+		remote_query(destination->remote,
+					 "SELECT mended_at FROM replicate.subscriber_positions WHERE token = $1",
+					 PARAMETERS(subscription->token));
+	Rows *undone = catalog_query(
+		"SELECT string_agg(relid::text, ',') AS relids, max(mended_at) AS at FROM replicate.mend_log"
+		" WHERE subscription_id = $1::int AND mended_at > $2::timestamptz HAVING count(*) > 0",
+		PARAMETERS(integer_to_text(subscription->id), remote_text(known, 0, "mended_at")));
+
+	if (undone->count == 0)
+		return;
+	position_store_outdated(destination, subscription->token, rows_text(undone, 0, "relids"));
+	store_mended_at(destination, rows_text(undone, 0, "at"));
+	catalog_query(
+		"SELECT replicate.log_event($1, 'mending', 'the subscriber was restored to before a resync')",
+		PARAMETERS(subscription->name));
+}

@@ -1,0 +1,17 @@
+/*
+ * lineage.h
+ *	  What a subscriber's position says of the publisher's past.
+ */
+#ifndef REPLICATE_LINEAGE_H
+#define REPLICATE_LINEAGE_H
+
+#include "apply/destination.h"
+
+/* These need a position on the subscriber. */
+extern bool lineage_is_current(Destination *destination);
+extern bool lineage_is_ours(Destination *destination);
+extern void lineage_store(Destination *destination);
+extern void lineage_note_mend(Destination *destination, Oid relid);
+extern void lineage_redo_mends(Destination *destination);
+
+#endif

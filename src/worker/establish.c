@@ -1,0 +1,144 @@
+/*
+ * establish.c
+ *	  Finds out where a subscriber stands, and whether delivery may go on from there.
+ *
+ * A position that the queue cannot go on from has one of two causes.  Either changes are lost, and
+ * the subscriber is mended; or the publisher has been restored, and the subscriber has the only
+ * copy of some transactions.  The second is therefore ruled out first.
+ */
+#include "postgres.h"
+
+#include "access/xlog.h"
+#include "utils/builtins.h"
+
+#include "apply/lineage.h"
+#include "apply/position.h"
+#include "compat.h"
+#include "queue/reader.h"
+#include "sync/seed.h"
+#include "worker/await.h"
+#include "worker/establish.h"
+
+pg_noreturn static void
+report_rewind(const Subscription *subscription)
+{
+	const char *name = quote_literal_cstr(subscription->name);
+
+	ereport(
+		ERROR, errcode(ERRCODE_PUBLISHER_REWOUND),
+		errmsg("the subscriber has transactions that this publisher does not"),
+		errdetail("The publisher has been restored or rewound since it sent them."),
+		errhint(
+			"To list the rows: SELECT * FROM replicate.diff(%s, 'TABLE');\n"
+			"To bring them back: SELECT * FROM replicate.resync(%s, direction => 'to_publisher');\n"
+			"Then go on, discarding what still differs on the subscriber:",
+			name, name));
+}
+
+/* Raises an error unless the queue goes on from the position, which has been loaded. */
+void
+establish_history(Destination *destination)
+{
+	PositionVerdict verdict;
+
+	if (!lineage_is_ours(destination))
+		report_rewind(destination->subscription);
+
+	/* A crash can take the newest rows from the queue; decoding brings them back. */
+	await_queued(destination, destination->position.lsn);
+	verdict = queue_check_position(&destination->position);
+	if (verdict == POSITION_LOST)
+		queue_report_gap();
+	if (verdict != POSITION_IN_QUEUE)
+		report_rewind(destination->subscription);
+	if (!lineage_is_current(destination))
+		ereport(
+			ERROR, errcode(ERRCODE_QUEUE_GAP),
+			errmsg("the subscriber's position is from before the subscription last started over"));
+	lineage_store(destination);
+}
+
+/* Every queued commit is visible, so any cut that is taken later contains all up to the head. */
+static void
+start_afresh(Agent *agent)
+{
+	XLogRecPtr trusted_head =
+		agent->is_loader ? InvalidXLogRecPtr : agent->subscription->trusted_head;
+	QueueRow start;
+
+	/* If the slot has been lost, this waits for the gap, and starts after it. */
+	await_queued(agent->destination, GetXLogInsertEndRecPtr());
+	if (XLogRecPtrIsInvalid(trusted_head) ? !queue_read_head(&start)
+										  : !queue_read_row_at(trusted_head, &start))
+		queue_report_gap();
+
+	/* After a crash, a slot that was new may start elsewhere. */
+	XLogFlush(GetXLogInsertEndRecPtr());
+	if (agent->subscription->has_started_over && agent->subscription->replicates_ddl &&
+		!agent->is_loader)
+		position_follow_renames(agent->destination);
+	position_reset(agent->destination, &start.last);
+}
+
+static void
+load_routes(Destination *destination)
+{
+	position_store_outdated(destination, destination->subscription->token,
+							position_load_routes(destination));
+}
+
+static void
+establish_loader(Agent *agent)
+{
+	Destination *destination = agent->destination;
+	const List *articles = agent->subscription->articles;
+
+	if (position_load(destination, false))
+		load_routes(destination);
+	if (list_length(initialize_unplanned_articles(destination, articles)) < list_length(articles))
+		establish_history(destination);
+	else
+		start_afresh(agent);
+}
+
+/*
+ * Has anything been sent that the subscription is to go on from?  The publisher may have been
+ * restored to before it knew of the position.
+ */
+static bool
+has_begun(Destination *destination)
+{
+	const Subscription *subscription = destination->subscription;
+
+	if (position_load(destination, false))
+		return lineage_is_current(destination) ? !XLogRecPtrIsInvalid(destination->schema_lsn)
+											   : subscription->has_position;
+	if (subscription->has_position)
+		ereport(ERROR, errcode(ERRCODE_HISTORY_LOST),
+				errmsg("the subscriber has no record of this subscription"),
+				errdetail("It is another database, or was restored from an earlier backup."));
+	return false;
+}
+
+/* Gives the destination its position and routes. */
+void
+establish_position(Agent *agent)
+{
+	Destination *destination = agent->destination;
+
+	if (agent->is_loader)
+		establish_loader(agent);
+	else if (has_begun(destination))
+	{
+		establish_history(destination);
+		lineage_redo_mends(destination);
+		load_routes(destination);
+	}
+	else if (agent->subscription->seed != NULL)
+	{
+		seed_plant(destination, &agent->duties);
+		load_routes(destination);
+	}
+	else
+		start_afresh(agent);
+}
