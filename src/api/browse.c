@@ -246,19 +246,18 @@ describe_command(FunctionCallInfo fcinfo, const ChangeCursor *cursor)
 	return report_to_datum(&report, fcinfo);
 }
 
-/* Returns NULL for the end of a call, and for what is only another publication's copy of a record.
- */
+/* Returns NULL for the end of a call, and for another publication's copy of a record. */
 static char *
 text_of_record(CommandListing *listing, MemoryContext context)
 {
 	const ChangeCursor *cursor = listing->cursor;
 	char *record = value_to_text(TEXTOID, row_value_at(cursor->change.new_row, 0));
 	int32 publication = ((ShapeArticle *) linitial(cursor->shape->articles))->publication;
-	char *text =
-		record[0] == '\0'
-			? NULL
-			: rows_text(catalog_query("SELECT $1::jsonb ->> 'text' AS text", PARAMETERS(record)), 0,
-						"text");
+	char *text = record[0] == '\0'
+					 ? NULL
+					 : rows_text(catalog_query("SELECT replicate.record_text($1::jsonb) AS text",
+											   PARAMETERS(record)),
+								 0, "text");
 
 	if (text == NULL || (listing->last_record != NULL && strcmp(text, listing->last_record) == 0 &&
 						 publication != listing->last_publication))

@@ -12,6 +12,7 @@
 
 #include "api/api.h"
 #include "capture/ddl.h"
+#include "capture/fence.h"
 #include "capture/inject.h"
 #include "catalog/query.h"
 #include "format/shape.h"
@@ -82,6 +83,7 @@ Datum
 replicate_inject_ddl(PG_FUNCTION_ARGS)
 {
 	api_require_internal_call();
+	fence_check_ddl(PG_GETARG_INT32(0));
 	inject_record(DDL_RELID, PG_GETARG_INT32(0), PG_GETARG_STRING(1));
 	PG_RETURN_VOID();
 }

@@ -7,12 +7,12 @@
  */
 #include "postgres.h"
 
-#include "apply/sequences.h"
 #include "catalog/pg_type.h"
 #include "utils/builtins.h"
 
 #include "apply/command.h"
 #include "apply/owner.h"
+#include "apply/sequences.h"
 
 /* Each set of unchanged large columns needs a statement of its own, and there can be very many. */
 #define MOST_STATEMENTS 500
@@ -218,32 +218,69 @@ emptying_statement(const Target *target)
 	return NULL;
 }
 
+/*
+ * Of a table's code, TRUNCATE runs only triggers with the caller's rights.  Foreign keys may tie
+ * the table to others, so all of such an owner's go together.
+ */
+static const char *
+truncating_role(const List *targets, const Target *target)
+{
+	ListCell *cell;
+
+	foreach(cell, targets)
+	{
+		const Target *other = lfirst(cell);
+
+		if (other->keeps_order && other->runs_as_owner && target->owner != NULL &&
+			strcmp(other->owner, target->owner) == 0)
+			return target->owner;
+	}
+	return NULL;
+}
+
+/* Truncates those of the targets that the first one's role does, and returns the others. */
+static List *
+truncate_as_one_role(Destination *destination, const Command *command, const List *targets)
+{
+	const char *role = truncating_role(targets, linitial(targets));
+	StringInfo names = makeStringInfo();
+	List *others = NIL;
+	ListCell *cell;
+
+	foreach(cell, targets)
+	{
+		Target *target = lfirst(cell);
+
+		if (role != NULL ? target->owner != NULL && strcmp(target->owner, role) == 0
+						 : truncating_role(targets, target) == NULL)
+			append_item(names, ", ", quote_literal_cstr(target->name));
+		else
+			others = lappend(others, target);
+	}
+	owner_run(destination, role, ((Target *) linitial(targets))->owner_needs,
+			  psprintf("DO %s", quote_literal_cstr(psprintf(truncate_block, names->data))),
+			  command);
+	return others;
+}
+
 static void
 send_truncate(Destination *destination, const Command *command)
 {
-	StringInfo names = makeStringInfo();
-	const char *owner = NULL;
+	List *left = NIL;
 	ListCell *cell;
 
 	destination_use_planner(destination, PLANNER_ORDINARY);
 	foreach(cell, command->truncated)
 	{
-		const Target *target = lfirst(cell);
-		char *statement = emptying_statement(target);
+		char *statement = emptying_statement(lfirst(cell));
 
 		if (statement != NULL)
-			owner_run_on(destination, target, statement, command);
+			owner_run_on(destination, lfirst(cell), statement, command);
 		else
-			append_item(names, ", ", quote_literal_cstr(target->name));
-
-		/* Of a table's code, TRUNCATE runs only triggers with the caller's rights. */
-		if (statement == NULL && target->runs_as_owner && target->keeps_order)
-			owner = target->owner;
+			left = lappend(left, lfirst(cell));
 	}
-	if (names->len > 0)
-		owner_run(destination, owner, NULL,
-				  psprintf("DO %s", quote_literal_cstr(psprintf(truncate_block, names->data))),
-				  command);
+	while (left != NIL)
+		left = truncate_as_one_role(destination, command, left);
 }
 
 bool

@@ -5,8 +5,7 @@
  * What follows a DDL record can be matched with the subscriber's tables only once that has run, so
  * such a transaction goes a step at a time.  It commits alone, since a new enum value must.
  *
- * DDL waits while a first copy or a loader has steps left that were written for the schema before
- *it.
+ * DDL waits while a first copy or a loader has steps left that were written for an older schema.
  */
 #include "postgres.h"
 
@@ -88,10 +87,10 @@ steps_of_others(Destination *destination, const Rows *steps)
 	ids = psprintf("{%s}", list->data);
 	pipeline_run(destination->remote, claim_steps, PARAMETERS(token, ids), NULL);
 	return remote_text(
-		pipeline_query(
-			destination->remote,
-			"SELECT concat(array_agg(id)) AS ids FROM replicate.subscriber_commands WHERE id = ANY ($2) AND token <> $1",
-			(Arguments){PARAMETERS(token, ids)}),
+		pipeline_query(destination->remote,
+					   "SELECT concat(array_agg(id)) AS ids FROM replicate.subscriber_commands"
+					   " WHERE id = ANY ($2) AND token <> $1",
+					   (Arguments){PARAMETERS(token, ids)}),
 		0, "ids");
 }
 

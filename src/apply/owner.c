@@ -5,8 +5,11 @@
  * Code escapes SET ROLE by RESET ROLE, and a SECURITY DEFINER function by a deferred trigger or a
  * held cursor.  It cannot escape a security-restricted operation, and ANALYZE is one: it evaluates
  * the predicates of a table's indexes as the table's owner.  So each owner gets a temporary table
- *of one row, the gate, whose predicate runs a job.  Jobs, their arguments and their results pass
+ * of one row, the gate, whose predicate runs a job.  Jobs, their arguments and their results pass
  * through cursors, which leaves nothing to vacuum and nothing behind the session.
+ *
+ * A cursor runs as whoever fetches from it, and the owner's code can put one of its own under any
+ * name.  So we fetch only a job's result, and see to it that no such code can run after the job.
  *
  * Even planning a query runs a table's code, since it simplifies index expressions and checks.
  */
@@ -17,56 +20,95 @@
 
 #include "apply/owner.h"
 
-/* A rollback may have taken the functions with it. */
-static const char create_functions[] =
-	"DO $do$ BEGIN IF to_regproc('pg_temp.replicate_run_as') IS NOT NULL THEN RETURN; END IF;"
-	" CREATE FUNCTION pg_temp.replicate_work() RETURNS boolean LANGUAGE plpgsql AS $$"
-	"  DECLARE jobs refcursor := 'replicate_job'; job text;"
-	"  BEGIN FETCH jobs INTO job; IF FOUND THEN EXECUTE job; END IF; RETURN false; END $$;"
-	" CREATE FUNCTION pg_temp.replicate_enter(boolean) RETURNS boolean IMMUTABLE LANGUAGE plpgsql"
-	"  AS 'BEGIN RETURN pg_temp.replicate_work(); END';"
-	" GRANT EXECUTE ON FUNCTION pg_temp.replicate_work, pg_temp.replicate_enter TO PUBLIC;"
-	" CREATE FUNCTION pg_temp.replicate_result() RETURNS SETOF record LANGUAGE plpgsql AS $$"
-	"  BEGIN RETURN QUERY EXECUTE 'FETCH ALL FROM replicate_result';"
-	"  EXECUTE 'CLOSE replicate_result'; END $$;"
-	" CREATE FUNCTION pg_temp.replicate_run_as(owner regrole, schemas text[], job text) RETURNS void"
-	" LANGUAGE plpgsql AS $$"
-	"  DECLARE jobs refcursor := 'replicate_job'; gate text := 'pg_temp.replicate_gate_' || owner::oid;"
-	"   loans text[]; loan text;"
-	"  BEGIN"
-	"   IF pg_has_role(owner, current_user, 'MEMBER') THEN EXECUTE job; RETURN; END IF;"
-	"   IF to_regclass(gate) IS NULL THEN"
-	"    IF NOT pg_has_role(owner, 'USAGE') THEN RAISE insufficient_privilege USING"
-	"     MESSAGE = format('role %I cannot act as owner %s', current_user, owner),"
-	"     HINT = format('On the subscriber, run: GRANT %s TO %I;', owner, current_user); END IF;"
-	"    OPEN jobs FOR SELECT '' WHERE false;"
-	"    EXECUTE format('CREATE TABLE %1$s AS SELECT true AS x; ALTER TABLE %1$s ALTER x SET STATISTICS 0;"
-	"     CREATE INDEX ON %1$s (x) WHERE pg_temp.replicate_enter(x); ALTER TABLE %1$s OWNER TO %2$s',"
-	"     gate, owner);"
-	"    CLOSE jobs;"
-	"   END IF;"
-	"   IF schemas IS NOT NULL THEN"
-	"    loans := ARRAY(SELECT format('%s ON SCHEMA %s', p, n) FROM unnest(schemas) s, to_regnamespace(s) n,"
-	"     unnest('{USAGE,CREATE}'::text[]) p WHERE NOT has_schema_privilege(owner, n, p) GROUP BY p, n);"
-	"    FOREACH loan IN ARRAY loans LOOP EXECUTE format('GRANT %s TO %s', loan, owner); END LOOP;"
-	"   END IF;"
-	"   OPEN jobs FOR SELECT job;"
-	"   EXECUTE 'ANALYZE ' || gate;"
-	"   MOVE jobs;"
-	"   IF FOUND THEN RAISE object_in_use USING MESSAGE = format('table %s was tampered with', gate); END IF;"
-	"   CLOSE jobs;"
-	"   FOREACH loan IN ARRAY coalesce(loans, '{}') LOOP"
-	"    EXECUTE format('REVOKE %s FROM %s', loan, owner); END LOOP;"
+#define WORK_FUNCTIONS \
+	" CREATE FUNCTION pg_temp.replicate_require(boolean, gate regclass) RETURNS void" \
+	" LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$ BEGIN" \
+	"  IF $1 IS NOT TRUE OR EXISTS (SELECT FROM pg_cursors WHERE name = 'replicate_job')" \
+	"   OR EXISTS (SELECT FROM pg_statistic_ext WHERE stxrelid = gate) THEN" \
+	"   RAISE insufficient_privilege USING MESSAGE = format('table %s was tampered with', gate);" \
+	"  END IF; END $$;" \
+	" CREATE FUNCTION pg_temp.replicate_work() RETURNS boolean LANGUAGE plpgsql AS $$" \
+	"  DECLARE jobs refcursor := 'replicate_job'; job text; gate regclass;" \
+	"  BEGIN FETCH jobs INTO job, gate; CLOSE jobs; EXECUTE job;" \
+	"  PERFORM pg_temp.replicate_require(true, gate); RETURN false; END $$;" \
+	" CREATE FUNCTION pg_temp.replicate_enter(boolean) RETURNS boolean IMMUTABLE LANGUAGE plpgsql" \
+	"  AS 'BEGIN RETURN pg_temp.replicate_work(); END';" \
+	" GRANT EXECUTE ON FUNCTION pg_temp.replicate_require, pg_temp.replicate_work," \
+	"  pg_temp.replicate_enter TO PUBLIC;" \
+	" CREATE FUNCTION pg_temp.replicate_result() RETURNS SETOF record LANGUAGE plpgsql AS $$" \
+	"  BEGIN RETURN QUERY EXECUTE 'FETCH ALL FROM replicate_result';" \
+	"  EXECUTE 'CLOSE replicate_result; CLOSE replicate_source'; END $$;"
+
+/* Returns an owner's gate, as we have made it. */
+#define GATE_FUNCTION \
+	" CREATE TABLE pg_temp.replicate_gates (role oid, relid oid, index oid);" \
+	" CREATE FUNCTION pg_temp.replicate_gate(owner regrole) RETURNS regclass LANGUAGE plpgsql AS $$" \
+	"  DECLARE jobs refcursor := 'replicate_job'; gate text; known record;" \
+	"  BEGIN" \
+	"   SELECT * INTO known FROM pg_temp.replicate_gates WHERE role = owner;" \
+	"   IF NOT FOUND THEN" \
+	"    IF NOT pg_has_role(owner, 'USAGE') THEN RAISE insufficient_privilege USING" \
+	"     MESSAGE = format('role %I cannot act as owner %s', current_user, owner)," \
+	"     HINT = format('On the subscriber, run: GRANT %s TO %I;', owner, current_user); END IF;" \
+	"    gate := 'pg_temp.replicate_gate_' || owner::oid;" \
+	"    OPEN jobs FOR SELECT '', NULL::regclass;" \
+	"    EXECUTE format('CREATE TABLE %1$s AS SELECT true AS x; ALTER TABLE %1$s ALTER x SET STATISTICS 0;" \
+	"     CREATE INDEX ON %1$s (x) WHERE pg_temp.replicate_enter(x); ALTER TABLE %1$s OWNER TO %2$s'," \
+	"     gate, owner);" \
+	"    INSERT INTO pg_temp.replicate_gates SELECT owner, indrelid, indexrelid FROM pg_index" \
+	"     WHERE indrelid = gate::regclass RETURNING * INTO known;" \
+	"   END IF;" \
+	"   PERFORM pg_temp.replicate_require(relowner = owner AND ARRAY[known.index] =" \
+	"    ARRAY(SELECT indexrelid FROM pg_index WHERE indrelid = known.relid), known.relid::regclass)" \
+	"    FROM pg_class WHERE oid = known.relid;" \
+	"   RETURN known.relid;" \
 	"  END $$;"
-	" END $do$";
+
+/* For each need that the owner lacks and we can meet, the statements that lend and reclaim it. */
+#define LOANS_FUNCTION \
+	" CREATE FUNCTION pg_temp.replicate_loans(owner regrole, needs text[], OUT lend text, OUT reclaim text)" \
+	" LANGUAGE plpgsql STRICT AS $$ BEGIN" \
+	"  SELECT string_agg(format(CASE what WHEN 'ROWS' THEN 'ALTER TABLE %3$s NO FORCE ROW LEVEL SECURITY'" \
+	"    ELSE 'GRANT %s ON %s %s TO %s' END, what, kind, name, owner), ';')," \
+	"   string_agg(format(CASE what WHEN 'ROWS' THEN 'ALTER TABLE %3$s FORCE ROW LEVEL SECURITY'" \
+	"    ELSE 'REVOKE %s ON %s %s FROM %s' END, what, kind, name, owner), ';') INTO lend, reclaim" \
+	"  FROM (SELECT string_to_table(coalesce(m[1], 'USAGE CREATE'), ' '), coalesce(m[2], 'SCHEMA'), m[3]" \
+	"   FROM unnest(needs) need, regexp_match(need, '^(?:([A-Z]+) ON ([A-Z]+) )?(.*)') m) n(what, kind, name)" \
+	"  WHERE CASE WHEN what = 'ROWS' THEN" \
+	"    (SELECT relforcerowsecurity FROM pg_class WHERE oid = to_regclass(name))" \
+	"   WHEN what = 'REFERENCES' THEN NOT has_any_column_privilege(owner, to_regclass(name), what)" \
+	"   WHEN kind = 'TABLE' THEN NOT has_table_privilege(owner, to_regclass(name), what)" \
+	"   ELSE NOT has_schema_privilege(owner, to_regnamespace(name), what)" \
+	"    AND has_schema_privilege(to_regnamespace(name), what || ' WITH GRANT OPTION') END;" \
+	"  END $$;"
+
+#define RUN_AS_FUNCTION \
+	" CREATE FUNCTION pg_temp.replicate_run_as(owner regrole, needs text[], job text) RETURNS void" \
+	" LANGUAGE plpgsql AS $$" \
+	"  DECLARE jobs refcursor := 'replicate_job'; gate regclass; loans record;" \
+	"  BEGIN" \
+	"   IF pg_has_role(owner, current_user, 'MEMBER') THEN EXECUTE job; RETURN; END IF;" \
+	"   gate := pg_temp.replicate_gate(owner);" \
+	"   SELECT * INTO loans FROM pg_temp.replicate_loans(owner, needs);" \
+	"   EXECUTE coalesce(loans.lend, '');" \
+	"   OPEN jobs FOR SELECT job, gate;" \
+	"   EXECUTE 'ANALYZE ' || gate;" \
+	"   PERFORM pg_temp.replicate_require(true, gate);" \
+	"   EXECUTE coalesce(loans.reclaim, '');" \
+	"  END $$;"
+
+/* A rollback may have taken them with it.  An owner's code could not have created the table. */
+static const char create_functions[] =
+	"DO $do$ BEGIN IF to_regclass('pg_temp.replicate_gates') IS NULL THEN" WORK_FUNCTIONS
+		GATE_FUNCTION LOANS_FUNCTION RUN_AS_FUNCTION " END IF; END $do$";
 
 /*
- * Sends a statement without parameters.  owner is quoted, or NULL for the connected role.  schemas,
- * an array or NULL, are those in which it has created on the publisher; it may do so there too, for
- * as long as the statement runs.
+ * Sends a statement without parameters.  owner is quoted, or NULL for the connected role.  needs,
+ * an array or NULL, are the privileges that it is lent while the statement runs, as script_loans()
+ * writes them.
  */
 void
-owner_run(Destination *destination, const char *owner, const char *schemas, const char *sql,
+owner_run(Destination *destination, const char *owner, const char *needs, const char *sql,
 		  const void *tag)
 {
 	if (owner == NULL)
@@ -77,29 +119,18 @@ owner_run(Destination *destination, const char *owner, const char *schemas, cons
 	if (!destination->has_owner_functions)
 		pipeline_run(destination->remote, create_functions, NO_PARAMETERS, NULL);
 	destination->has_owner_functions = true;
-	destination->run_as.sql = "SELECT pg_temp.replicate_run_as($1, $2, $3)";
+	destination->run_as.sql = "SELECT pg_temp.replicate_run_as($1::regrole, $2::text[], $3::text)";
 	pipeline_execute(destination->remote, &destination->run_as,
-					 (Arguments){PARAMETERS(owner, schemas, sql)}, ANY_ROW_COUNT, tag);
+					 (Arguments){PARAMETERS(owner, needs, sql)}, ANY_ROW_COUNT, tag);
 }
 
-/* Forced row security would hide rows from the owner, so it is lifted where nobody sees that. */
 void
 owner_run_on(Destination *destination, const Target *target, const char *sql, const void *tag)
 {
-	bool lifts = target->owner != NULL && target->forces_row_security;
-
-	if (lifts)
-		pipeline_run(destination->remote,
-					 psprintf("ALTER TABLE %s NO FORCE ROW LEVEL SECURITY", target->name),
-					 NO_PARAMETERS, tag);
-	owner_run(destination, target->owner, NULL, sql, tag);
-	if (lifts)
-		pipeline_run(destination->remote,
-					 psprintf("ALTER TABLE %s FORCE ROW LEVEL SECURITY", target->name),
-					 NO_PARAMETERS, tag);
+	owner_run(destination, target->owner, target->owner_needs, sql, tag);
 }
 
-/* Only a table that is known to have code is worth the lock for that. */
+/* Lifting forced row security takes a lock, which only a table that has code is worth. */
 static bool
 reads_as_owner(const Target *target)
 {
@@ -110,7 +141,8 @@ static void
 run_block(Destination *destination, const Target *target, const char *body, const void *tag)
 {
 	char *block = psprintf(
-		"DECLARE arguments refcursor := 'replicate_arguments'; result refcursor := 'replicate_result'; a record; n bigint; BEGIN %s END",
+		"DECLARE arguments refcursor := 'replicate_arguments'; source refcursor := 'replicate_source';"
+		" result refcursor := 'replicate_result'; a record; n bigint; BEGIN %s END",
 		body);
 
 	owner_run_on(destination, target, psprintf("DO %s", quote_literal_cstr(block)), tag);
@@ -164,19 +196,19 @@ owner_execute(Destination *destination, Statement *statement, Arguments argument
 	run_block(destination, statement->target, body->data, tag);
 }
 
-/* The cursor is rewound over stored rows, so that fetching from it evaluates nothing. */
+/*
+ * A cursor on a FETCH stores all its rows at the first move, and evaluates nothing after that.  Its
+ * source must let go of the table, but the server looks for one of that name to describe the rows.
+ */
 static void
 open_result(Destination *destination, const Target *target, const char *sql, const char *using)
 {
-	run_block(
-		destination, target,
-		psprintf(
-			"%s OPEN result SCROLL FOR EXECUTE %s %s; MOVE FORWARD ALL FROM result; MOVE ABSOLUTE 0 FROM result;",
-			using ? TAKE_ARGUMENTS : "",
-			quote_literal_cstr(
-				psprintf("WITH stored_rows AS MATERIALIZED (%s) SELECT * FROM stored_rows", sql)),
-			using ? using : ""),
-		NULL);
+	run_block(destination, target,
+			  psprintf("%s OPEN source NO SCROLL FOR EXECUTE %s %s;"
+					   " OPEN result NO SCROLL FOR EXECUTE 'FETCH ALL FROM replicate_source';"
+					   " MOVE FORWARD 0 FROM result; CLOSE source; OPEN source FOR SELECT;",
+					   using ? TAKE_ARGUMENTS : "", quote_literal_cstr(sql), using ? using : ""),
+			  NULL);
 }
 
 static RemoteRows *
@@ -184,7 +216,9 @@ fetch_result(Remote *remote)
 {
 	RemoteRows *rows = pipeline_query(remote, "FETCH ALL FROM replicate_result", (Arguments){0});
 
-	remote_run(remote, "CLOSE replicate_result");
+	pipeline_run(remote, "CLOSE replicate_result", NO_PARAMETERS, NULL);
+	pipeline_run(remote, "CLOSE replicate_source", NO_PARAMETERS, NULL);
+	pipeline_finish_or_raise(remote, NULL);
 	return rows;
 }
 

@@ -3,8 +3,12 @@
  *	  Keeps the subscriber's sequences ahead of its rows.
  *
  * Sequences are not in the stream.  Their current values are at least those that any queued row has
- * used, so they are read and sent before each batch: those of its tables, and those that belong to
- * no table, which may have fed any.  All others follow every few seconds, and for wait_for_sync().
+ * used, so they are read and sent before each batch.  If there are many, that is done for those of
+ * its tables and those that belong to no table; the others follow every few seconds, and for
+ * wait_for_sync().
+ *
+ * One that has been set back is set back there only after all that came before, such as the
+ *TRUNCATE that restarted it.
  */
 #include "postgres.h"
 
@@ -21,6 +25,9 @@
 #include "apply/sequences.h"
 #include "queue/reader.h"
 
+/* Any row may have used any sequence, and so many are quickly read. */
+#define FEW_SEQUENCES 200
+
 typedef struct Sequence
 {
 	Oid relid;
@@ -29,7 +36,8 @@ typedef struct Sequence
 	bool was_read;
 	int64 value;
 	bool is_called;
-	uint64 sent_in; /* the era; zero if this value has not been sent */
+	XLogRecPtr went_back_at; /* invalid unless the subscriber's is still to be set back */
+	uint64 sent_in;			 /* the era; zero if this value has not been sent */
 } Sequence;
 
 typedef struct Sequences
@@ -38,6 +46,7 @@ typedef struct Sequences
 	List *all;
 	List *unattached;
 	XLogRecPtr loaded_at; /* invalid if they must be loaded */
+	XLogRecPtr shown;
 	uint64 changes_of_schema;
 	Prepared set_values;
 } Sequences;
@@ -72,6 +81,14 @@ sequences_note_ddl(Destination *destination, XLogRecPtr lsn)
 	sequences->changes_of_schema++;
 	if (lsn > sequences->loaded_at)
 		sequences->loaded_at = InvalidXLogRecPtr;
+}
+
+/* The subscriber has committed all up to lsn. */
+void
+sequences_note_shown(Destination *destination, XLogRecPtr lsn)
+{
+	if (destination->sequences != NULL)
+		destination->sequences->shown = lsn;
 }
 
 /* What was sent in an earlier era may not have arrived. */
@@ -150,7 +167,7 @@ load(Destination *destination)
 
 /* Returns false if it is gone, or is being dropped or renamed. */
 static bool
-read_value(Oid relid, FormData_pg_sequence_data *state)
+read_value(Oid relid, FormData_pg_sequence_data *state, XLogRecPtr *logged_at)
 {
 	Relation relation = ConditionalLockRelationOid(relid, AccessShareLock)
 							? try_relation_open(relid, NoLock)
@@ -167,40 +184,62 @@ read_value(Oid relid, FormData_pg_sequence_data *state)
 		   GETSTRUCT(&(HeapTupleData){.t_data = (HeapTupleHeader) PageGetItem(
 										  page, PageGetItemId(page, FirstOffsetNumber))}),
 		   offsetof(FormData_pg_sequence_data, is_called) + sizeof(bool));
+	*logged_at = PageGetLSN(page);
 	UnlockReleaseBuffer(buffer);
 	relation_close(relation, AccessShareLock);
 	return true;
 }
 
+/* Returns false if it cannot be read now. */
+static bool
+refresh(Sequence *sequence)
+{
+	FormData_pg_sequence_data state;
+	XLogRecPtr logged_at;
+	QueueRow head;
+
+	if (!read_value(sequence->relid, &state, &logged_at))
+		return false;
+	if (sequence->was_read && state.last_value == sequence->value &&
+		state.is_called == sequence->is_called)
+		return true;
+	if (sequence->was_read && (state.last_value == sequence->value
+								   ? !state.is_called
+								   : (state.last_value < sequence->value) == sequence->ascends))
+		sequence->went_back_at = Max(logged_at, queue_read_head(&head) ? head.last.lsn : 1);
+	sequence->value = state.last_value;
+	sequence->is_called = state.is_called;
+	sequence->was_read = true;
+	sequence->sent_in = 0;
+	return true;
+}
+
 /* Adds those that the subscriber may not have the value of to a JSON array's elements. */
 static void
-collect(const List *sequences, uint64 era, StringInfo news)
+collect(const Destination *destination, const List *sequences, StringInfo news)
 {
+	uint64 era = current_era(destination);
 	ListCell *cell;
 
 	foreach(cell, sequences)
 	{
 		Sequence *sequence = lfirst(cell);
-		FormData_pg_sequence_data state;
-		bool went_back;
+		bool goes_back;
 
-		if (!read_value(sequence->relid, &state) ||
-			(sequence->sent_in == era && state.last_value == sequence->value &&
-			 state.is_called == sequence->is_called))
+		if (!refresh(sequence))
 			continue;
-		went_back =
-			sequence->was_read && (state.last_value == sequence->value
-									   ? sequence->is_called && !state.is_called
-									   : (state.last_value < sequence->value) == sequence->ascends);
+		goes_back = !XLogRecPtrIsInvalid(sequence->went_back_at) &&
+					sequence->went_back_at <= destination->sequences->shown;
+		if (sequence->sent_in == era && !goes_back)
+			continue;
 		append_item(news, ",",
 					psprintf("{%s, \"value\": " INT64_FORMAT
 							 ", \"is_called\": %s, \"went_back\": %s}",
-							 sequence->address, state.last_value,
-							 state.is_called ? "true" : "false", went_back ? "true" : "false"));
-		sequence->value = state.last_value;
-		sequence->is_called = state.is_called;
-		sequence->was_read = true;
+							 sequence->address, sequence->value,
+							 sequence->is_called ? "true" : "false", goes_back ? "true" : "false"));
 		sequence->sent_in = era;
+		if (goes_back)
+			sequence->went_back_at = InvalidXLogRecPtr;
 	}
 }
 
@@ -216,12 +255,14 @@ follow(Destination *destination, const List *targets, bool takes_all)
 		load(destination);
 	if (sequences->all == NIL)
 		return;
+	takes_all |= list_length(sequences->all) <= FEW_SEQUENCES;
 	news = makeStringInfo();
 	began = catalog_begin();
-	collect(takes_all ? sequences->all : sequences->unattached, current_era(destination), news);
+	collect(destination, takes_all ? sequences->all : sequences->unattached, news);
 	foreach(cell, targets)
-		collect(destination_route(destination, ((Target *) lfirst(cell))->shape->relid)->sequences,
-				current_era(destination), news);
+		collect(destination,
+				destination_route(destination, ((Target *) lfirst(cell))->shape->relid)->sequences,
+				news);
 	catalog_end(began);
 	if (news->len == 0)
 		return;

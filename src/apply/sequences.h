@@ -9,6 +9,7 @@
 
 extern void sequences_attach(Destination *destination);
 extern void sequences_note_ddl(Destination *destination, XLogRecPtr lsn);
+extern void sequences_note_shown(Destination *destination, XLogRecPtr lsn);
 extern void sequences_follow(Destination *destination, const List *targets);
 extern void sequences_follow_all(Destination *destination);
 

@@ -27,6 +27,21 @@ static const char table_query[] =
 	" (SELECT " TARGET_HAS_CODE " FROM pg_class r WHERE r.oid = c.oid) AS has_code"
 	" FROM pg_class c WHERE c.oid = to_regclass($1) AND c.relkind IN ('r', 'p')";
 
+/* What the owner must be lent to read and write its own table: see script_loans(). */
+static const char needs_query[] =
+	"WITH RECURSIVE types(id) AS (SELECT atttypid FROM pg_attribute WHERE attrelid = $1"
+	" UNION SELECT unnest(ARRAY[typbasetype, typelem]) FROM types,"
+	"  LATERAL (SELECT * FROM pg_type WHERE oid = id OFFSET 0) t)"
+	" SELECT array_agg(need) AS needs FROM pg_class c, LATERAL ("
+	" SELECT 'USAGE ON SCHEMA ' || n::regnamespace FROM (SELECT relnamespace UNION"
+	"  SELECT (SELECT typnamespace FROM pg_type WHERE oid = id) FROM types) s(n)"
+	"  WHERE NOT has_schema_privilege(relowner, n, 'USAGE')"
+	" UNION ALL SELECT format('%s ON TABLE %s', p, c.oid::regclass)"
+	"  FROM unnest('{SELECT,INSERT,UPDATE,DELETE}'::text[]) p"
+	"  WHERE NOT has_table_privilege(relowner, c.oid, p)"
+	" UNION ALL SELECT 'ROWS ON TABLE ' || c.oid::regclass WHERE relforcerowsecurity) n(need)"
+	" WHERE c.oid = $1";
+
 /* A name without a schema is looked for beside the table, and then in public. */
 static const char routine_query[] =
 	"SELECT format('%s %s.%I', CASE prokind WHEN 'p' THEN 'CALL' ELSE 'SELECT' END,"
@@ -66,6 +81,13 @@ static const char keys_query[] =
 	" FROM pg_index, generate_series(0, indnkeyatts - 1) n"
 	" WHERE indrelid = $1 AND indisunique AND NOT indisexclusion AND indisvalid"
 	" AND indpred IS NULL AND indexprs IS NULL ORDER BY indisprimary DESC, indexrelid, n";
+
+/* A newer subscriber has reserved a word that this server may not know. */
+static const char *
+quote_column(const char *name)
+{
+	return strcmp(name, "system_user") == 0 ? "\"system_user\"" : quote_identifier(name);
+}
 
 static int
 find_shape_column(const Shape *shape, const char *name)
@@ -141,7 +163,7 @@ read_column(Target *target, int index, const RemoteRows *rows, int row)
 	int32 typmod = (int32) remote_integer(rows, row, "atttypmod");
 	bool is_binary = OidIsValid(source->binary_type);
 
-	column->name = quote_identifier(source->name);
+	column->name = quote_column(source->name);
 	column->base_type = pstrdup(remote_text(rows, row, "base_type"));
 	column->declared_type = pstrdup(remote_text(rows, row, "declared_type"));
 	column->exact_type = pstrdup(remote_text(rows, row, "exact_type"));
@@ -198,11 +220,11 @@ read_columns(Target *target, const RemoteRows *rows)
 		if (index >= 0)
 			read_column(target, index, rows, row);
 		else if (!remote_boolean(rows, row, "is_generated"))
-			target->extra_columns = lappend(target->extra_columns, pstrdup(quote_identifier(name)));
+			target->extra_columns = lappend(target->extra_columns, pstrdup(quote_column(name)));
 	}
 	for (int i = 0; i < shape->ncolumns; i++)
 	{
-		const char *name = quote_identifier(shape->columns[i].name);
+		const char *name = quote_column(shape->columns[i].name);
 
 		if (target->columns[i].name == NULL)
 			ereport(ERROR, errcode(ERRCODE_UNDEFINED_COLUMN),
@@ -255,7 +277,7 @@ add_deferrable_key(Target *target, const RemoteRows *rows, int first, int end)
 	key->columns = "";
 	for (int row = first; row < end; row++)
 		key->columns = psprintf("%s%s%s", key->columns, row > first ? ", " : "",
-								quote_identifier(remote_text(rows, row, "attname")));
+								quote_column(remote_text(rows, row, "attname")));
 	key->comparable = nulls_collide ? "true" : psprintf("num_nulls(%s) = 0", key->columns);
 	key->first_column =
 		leading >= 0 && target->columns[leading].is_plain && !nulls_collide ? leading : -1;
@@ -332,6 +354,19 @@ find_routines(Remote *remote, Target *target)
 	}
 }
 
+static void
+read_owner(Remote *remote, Target *target, const RemoteRows *table)
+{
+	if (remote_text(table, 0, "owner") == NULL)
+		return;
+	target->owner = pstrdup(remote_text(table, 0, "owner"));
+	target->owner_needs = remote_text(
+		remote_query(remote, needs_query, PARAMETERS(remote_text(table, 0, "oid"))), 0, "needs");
+
+	/* Columns that only the subscriber has get their defaults. */
+	target->runs_as_owner = remote_boolean(table, 0, "has_code") || target->extra_columns != NIL;
+}
+
 /* Fills in all that the publisher knows. */
 static Target *
 create_target(const Subscription *subscription, const Article *article, Bytes encoded_shape)
@@ -404,11 +439,7 @@ target_resolve(Remote *remote, const Subscription *subscription, const Article *
 	read_columns(target, columns);
 	read_keys(target, keys);
 
-	/* Columns that only the subscriber has get their defaults. */
-	if (remote_text(table, 0, "owner") != NULL)
-		target->owner = pstrdup(remote_text(table, 0, "owner"));
-	target->runs_as_owner = target->owner != NULL &&
-							(remote_boolean(table, 0, "has_code") || target->extra_columns != NIL);
+	read_owner(remote, target, table);
 	find_routines(remote, target);
 	target->can_copy &= !target->runs_as_owner;
 	MemoryContextDelete(answers);

@@ -68,7 +68,8 @@ typedef struct Target
 	Routine on_insert;
 	Routine on_update;
 	Routine on_delete;
-	char *owner; /* quoted; NULL if that role can do all that we can */
+	char *owner;	   /* quoted; NULL if that role can do all that we can */
+	char *owner_needs; /* see owner_run() */
 	bool forces_row_security;
 	bool runs_as_owner; /* writing may reach code that the owner controls */
 	List *deferrable_keys;

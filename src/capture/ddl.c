@@ -7,18 +7,25 @@
  */
 #include "postgres.h"
 
+#include "access/genam.h"
 #include "access/htup_details.h"
 #include "access/table.h"
+#include "access/xact.h"
 #include "catalog/catalog.h"
+#include "catalog/dependency.h"
 #include "catalog/index.h"
 #include "catalog/namespace.h"
 #include "catalog/objectaddress.h"
+#include "catalog/pg_authid.h"
 #include "catalog/pg_class.h"
+#include "catalog/pg_depend.h"
 #include "commands/extension.h"
 #include "miscadmin.h"
+#include "nodes/makefuncs.h"
 #include "tcop/utility.h"
 #include "utils/aclchk_internal.h"
 #include "utils/builtins.h"
+#include "utils/fmgroids.h"
 #include "utils/guc.h"
 #include "utils/json.h"
 #include "utils/lsyscache.h"
@@ -28,6 +35,7 @@
 #include "capture/ddl.h"
 #include "capture/subcommands.h"
 #include "catalog/query.h"
+#include "catalog/role.h"
 #include "format/bytes.h"
 
 struct DdlStatement
@@ -46,6 +54,29 @@ static const char *const replayed_settings[] = {"array_nulls",	 "bytea_output",
 
 static DdlStatement *current = NULL;
 
+static char *
+join_oids(const List *oids)
+{
+	StringInfo text = makeStringInfo();
+	ListCell *cell;
+
+	foreach(cell, oids)
+		append_item(text, ", ", integer_to_text(lfirst_oid(cell)));
+	return text->data;
+}
+
+static List *
+lasting_search_path(void)
+{
+	List *schemas = fetch_search_path(false);
+	ListCell *cell;
+
+	foreach(cell, schemas)
+		if (isAnyTempNamespace(lfirst_oid(cell)))
+			schemas = foreach_delete_current(schemas, cell);
+	return schemas;
+}
+
 /* Appends a JSON object with the settings under which a text is to be run again. */
 void
 ddl_append_settings(StringInfo json)
@@ -53,9 +84,8 @@ ddl_append_settings(StringInfo json)
 	StringInfo path = makeStringInfo();
 	ListCell *cell;
 
-	foreach(cell, fetch_search_path(false))
-		if (!isAnyTempNamespace(lfirst_oid(cell)))
-			append_item(path, ", ", quote_identifier(get_namespace_name(lfirst_oid(cell))));
+	foreach(cell, lasting_search_path())
+		append_item(path, ", ", quote_identifier(get_namespace_name(lfirst_oid(cell))));
 	append_item(path, ", ", "pg_temp");
 	appendStringInfoString(json, "{\"search_path\": ");
 	escape_json(json, path->data);
@@ -94,6 +124,26 @@ describe_privileges(const GrantStmt *grant)
 	return text->len > 0 ? text->data : "ALL";
 }
 
+/* SET ... FROM CURRENT cannot be replayed, so the routine is defined anew. */
+static bool
+replaces_definition(const Node *tree)
+{
+	ListCell *cell;
+
+	if (IsA(tree, AlterFunctionStmt))
+		foreach(cell, ((const AlterFunctionStmt *) tree)->actions)
+		{
+			const Node *action = lfirst_node(DefElem, cell)->arg;
+
+			if (IsA(action, VariableSetStmt) &&
+				((const VariableSetStmt *) action)->kind == VAR_SET_CURRENT)
+				return true;
+		}
+	return (IsA(tree, CreateTrigStmt) && ((const CreateTrigStmt *) tree)->replace) ||
+		   (IsA(tree, RuleStmt) && ((const RuleStmt *) tree)->replace) ||
+		   (IsA(tree, DefineStmt) && ((const DefineStmt *) tree)->replace);
+}
+
 static void
 describe_tree(StringInfo facts, const Node *tree, const char *query, int start, int end)
 {
@@ -118,10 +168,8 @@ describe_tree(StringInfo facts, const Node *tree, const char *query, int start, 
 	else
 	{
 		add_flag(facts, "changes_owner", IsA(tree, AlterOwnerStmt));
-		add_flag(facts, "replaces",
-				 (IsA(tree, CreateTrigStmt) && ((const CreateTrigStmt *) tree)->replace) ||
-					 (IsA(tree, RuleStmt) && ((const RuleStmt *) tree)->replace) ||
-					 (IsA(tree, DefineStmt) && ((const DefineStmt *) tree)->replace));
+		add_flag(facts, "moves", IsA(tree, AlterObjectSchemaStmt));
+		add_flag(facts, "replaces", replaces_definition(tree));
 	}
 }
 
@@ -149,7 +197,8 @@ ddl_begin(const PlannedStmt *plan, const char *query)
 	escape_json(statement->facts, pnstrdup(query + start, end - start));
 	appendStringInfoString(statement->facts, ", \"settings\": ");
 	ddl_append_settings(statement->facts);
-	appendStringInfo(statement->facts, ", \"issuer\": %u", GetUserId());
+	appendStringInfo(statement->facts, ", \"path\": [%s], \"issuer\": %u",
+					 join_oids(lasting_search_path()), GetUserId());
 	add_flag(statement->facts, "by_superuser", superuser());
 	describe_tree(statement->facts, plan->utilityStmt, query, start, end);
 	MemoryContextSwitchTo(caller);
@@ -186,17 +235,110 @@ owner_of(Oid class_id, Oid object)
 	return owner;
 }
 
+/* Is it dropped only with another object, such as its extension? */
+static bool
+is_member(Oid class_id, Oid object)
+{
+	Relation catalog = table_open(DependRelationId, AccessShareLock);
+	bool found = false;
+	ScanKeyData keys[2];
+	SysScanDesc scan;
+	HeapTuple tuple;
+
+	ScanKeyInit(&keys[0], Anum_pg_depend_classid, BTEqualStrategyNumber, F_OIDEQ,
+				ObjectIdGetDatum(class_id));
+	ScanKeyInit(&keys[1], Anum_pg_depend_objid, BTEqualStrategyNumber, F_OIDEQ,
+				ObjectIdGetDatum(object));
+	scan = systable_beginscan(catalog, DependDependerIndexId, true, NULL, lengthof(keys), keys);
+	while (!found && HeapTupleIsValid(tuple = systable_getnext(scan)))
+	{
+		Form_pg_depend link = (Form_pg_depend) GETSTRUCT(tuple);
+
+		found = link->objsubid == 0 &&
+				(link->deptype == DEPENDENCY_EXTENSION || link->deptype == DEPENDENCY_INTERNAL);
+	}
+	systable_endscan(scan);
+	table_close(catalog, AccessShareLock);
+	return found;
+}
+
 /* Call this while the object is still there. */
 void
 ddl_note_drop(Oid class_id, Oid object)
 {
-	if (current == NULL || creating_extension || !is_objectclass_supported(class_id) ||
-		get_object_attnum_owner(class_id) == InvalidAttrNumber)
+	bool has_owner;
+
+	if (current == NULL || creating_extension || !is_objectclass_supported(class_id))
 		return;
-	ddl_add_note(psprintf(
-		"{\"note\": \"dropping\", \"classid\": %u, \"objid\": %u, \"owner\": %u, \"indexed\": %u}",
-		class_id, object, owner_of(class_id, object),
-		class_id == RelationRelationId ? IndexGetRelation(object, true) : InvalidOid));
+	has_owner = get_object_attnum_owner(class_id) != InvalidAttrNumber;
+	ddl_add_note(
+		psprintf("{\"note\": \"dropping\", \"classid\": %u, \"objid\": %u, \"owner\": %u,"
+				 " \"indexed\": %u, \"is_member\": %s}",
+				 class_id, object, has_owner ? owner_of(class_id, object) : InvalidOid,
+				 class_id == RelationRelationId ? IndexGetRelation(object, true) : InvalidOid,
+				 is_member(class_id, object) ? "true" : "false"));
+}
+
+static RangeVar *
+invalid_index_of(const ReindexStmt *reindex)
+{
+	Oid index = reindex->kind == REINDEX_OBJECT_INDEX
+					? RangeVarGetRelid(reindex->relation, NoLock, true)
+					: InvalidOid;
+
+	if (get_rel_relkind(index) != RELKIND_INDEX || get_index_isvalid(index))
+		return NULL;
+	return copyObject(reindex->relation);
+}
+
+static RangeVar *
+new_table_of(const ExplainStmt *explain)
+{
+	const Node *statement =
+		IsA(explain->query, Query) ? ((const Query *) explain->query)->utilityStmt : NULL;
+	const RangeVar *name;
+	Oid schema;
+
+	if (statement == NULL || !IsA(statement, CreateTableAsStmt))
+		return NULL;
+	name = ((const CreateTableAsStmt *) statement)->into->rel;
+	if (name->relpersistence != RELPERSISTENCE_PERMANENT)
+		return NULL;
+	schema = RangeVarGetCreationNamespace(name);
+	if (OidIsValid(get_relname_relid(name->relname, schema)))
+		return NULL;
+	return makeRangeVar(get_namespace_name(schema), pstrdup(name->relname), -1);
+}
+
+/*
+ * Returns the relation that a statement may bring about without an event trigger: an index that a
+ * failed concurrent build has left invalid, or the table of an EXPLAIN ANALYZE.
+ */
+RangeVar *
+ddl_unannounced(const Node *statement)
+{
+	if (!(IsA(statement, ReindexStmt) || IsA(statement, ExplainStmt)) || creating_extension ||
+		!OidIsValid(catalog_relid("marks")))
+		return NULL;
+	return IsA(statement, ReindexStmt) ? invalid_index_of((const ReindexStmt *) statement)
+									   : new_table_of((const ExplainStmt *) statement);
+}
+
+/* Call this after such a statement. */
+void
+ddl_announce(const RangeVar *name)
+{
+	SavedRole saved;
+	Oid relid;
+
+	CommandCounterIncrement();
+	relid = RangeVarGetRelid(name, AccessShareLock, true);
+	if (!OidIsValid(relid))
+		return;
+	saved = role_assume(BOOTSTRAP_SUPERUSERID);
+	catalog_query("SELECT replicate.follow_unannounced($1::pg_catalog.oid)",
+				  PARAMETERS(integer_to_text(relid)));
+	role_restore(saved);
 }
 
 /* Returns a JSON object, or NULL if the statement has not passed ddl_begin(). */
@@ -206,17 +348,6 @@ ddl_describe(void)
 	if (current == NULL || creating_extension)
 		return NULL;
 	return psprintf("{%s, \"notes\": [%s]}", current->facts->data, current->notes->data);
-}
-
-static char *
-join_oids(const List *oids)
-{
-	StringInfo text = makeStringInfo();
-	ListCell *cell;
-
-	foreach(cell, oids)
-		append_item(text, ", ", integer_to_text(lfirst_oid(cell)));
-	return text->data;
 }
 
 /* Returns the OIDs of the objects and grantees as a JSON object, or NULL for another command. */

@@ -15,6 +15,8 @@ extern DdlStatement *ddl_begin(const PlannedStmt *plan, const char *query);
 extern void ddl_end(DdlStatement *statement);
 extern void ddl_note_drop(Oid class_id, Oid object);
 extern void ddl_add_note(const char *note);
+extern RangeVar *ddl_unannounced(const Node *statement);
+extern void ddl_announce(const RangeVar *name);
 extern char *ddl_describe(void);
 extern char *ddl_describe_grant(const CollectedCommand *command);
 extern void ddl_append_settings(StringInfo json);

@@ -3,7 +3,7 @@
  *	  Puts changes into the stream that WAL does not have.
  *
  * These are the records of DDL and of calls, and the rows that DDL has made or changed.  The
- *session encodes them as frames, and emits those as logical messages for which a mark vouches.
+ * session encodes them as frames, and emits those as logical messages for which a mark vouches.
  */
 #include "postgres.h"
 

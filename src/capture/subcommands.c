@@ -7,6 +7,7 @@
  */
 #include "postgres.h"
 
+#include "catalog/heap.h"
 #include "catalog/namespace.h"
 #include "common/keywords.h"
 #include "nodes/nodeFuncs.h"
@@ -51,19 +52,17 @@ add_fragment(const Splitter *splitter, const char *kind, const char *text, const
 	appendStringInfoChar(splitter->json, '}');
 }
 
-/* DETACH is written anew, because CONCURRENTLY cannot run in a transaction. */
+/* These are written anew: a bound may be computed, and CONCURRENTLY cannot run in a transaction. */
 static void
-add_partition(const Splitter *splitter, const AlterTableCmd *command, const char *text)
+add_partition(const Splitter *splitter, const AlterTableCmd *command)
 {
-	const RangeVar *name = castNode(PartitionCmd, command->def)->name;
+	const PartitionCmd *partition = castNode(PartitionCmd, command->def);
+	bool is_concurrent = partition->concurrent || command->subtype == AT_DetachPartitionFinalize;
 
-	if (command->subtype == AT_AttachPartition)
-		begin_fragment(splitter, "attach", text);
-	else
-		begin_fragment(splitter, "detach",
-					   psprintf("DETACH PARTITION %s",
-								quote_qualified_identifier(name->schemaname, name->relname)));
-	appendStringInfo(splitter->json, ", \"partition\": %u}", RangeVarGetRelid(name, NoLock, true));
+	begin_fragment(splitter, command->subtype == AT_AttachPartition ? "attach" : "detach", "");
+	appendStringInfo(splitter->json, ", \"partition\": %u, \"is_concurrent\": %s}",
+					 RangeVarGetRelid(partition->name, NoLock, true),
+					 is_concurrent ? "true" : "false");
 }
 
 static bool
@@ -124,7 +123,7 @@ add_column(const Splitter *splitter, const ColumnDef *column, int start, int end
 
 /*
  * Casts and most operators give the same values anywhere.  Functions may not, or may not be there,
- * and an order depends on the collation.
+ * an order depends on the collation, and system columns are each server's own.
  */
 static bool
 may_differ(Node *node, void *context)
@@ -138,6 +137,12 @@ may_differ(Node *node, void *context)
 		for (size_t i = 0; i < lengthof(moments); i++)
 			if (pg_strcasecmp(((A_Const *) node)->val.sval.sval, moments[i]) == 0)
 				return true;
+	}
+	if (IsA(node, ColumnRef))
+	{
+		Node *name = llast(((ColumnRef *) node)->fields);
+
+		return IsA(name, String) && SystemAttributeByName(strVal(name)) != NULL;
 	}
 	if (IsA(node, A_Expr))
 		return strspn(strVal(llast(((A_Expr *) node)->name)), "<>") > 0 ||
@@ -184,7 +189,7 @@ add_subcommand(const Splitter *splitter, const AlterTableCmd *command, int start
 		case AT_AttachPartition:
 		case AT_DetachPartition:
 		case AT_DetachPartitionFinalize:
-			add_partition(splitter, command, text);
+			add_partition(splitter, command);
 			break;
 		case AT_DropConstraint:
 			/* A subscriber lacks the foreign keys that lead out of its publication. */
@@ -218,9 +223,11 @@ find_subcommands(const char *text, int name_at)
 			continue;
 		if (starts == NIL)
 		{
-			if (!expects_name && token != '.' && token != ')' && token != '*')
+			bool continues = token == '.' || pg_strncasecmp(text + at, "uescape", 7) == 0;
+
+			if (!expects_name && !continues && token != ')' && token != '*')
 				starts = list_make1_int(at);
-			expects_name = token == '.';
+			expects_name = token == '.' || (continues && !expects_name);
 		}
 		else if (token == '(' || token == '[')
 			depth++;

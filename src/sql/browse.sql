@@ -31,13 +31,15 @@ DECLARE
     family oid[];
     chosen oid[] := CASE WHEN names IS NULL THEN touched ELSE '{}' END;
 BEGIN
-    FOR named IN SELECT coalesce(CASE WHEN r = ANY (touched) THEN r END, replicate.find_relation(n, search_path))
-                   FROM unnest(names) n, replicate.record_relid(n) r
+    FOR named IN
+        SELECT coalesce(CASE WHEN r = ANY (touched) THEN r END, replicate.find_relation(n, search_path))
+          FROM unnest(names) n, replicate.record_relid(n) r
     LOOP
         family := ARRAY(SELECT replicate.descendants(ARRAY[named::oid]) INTERSECT SELECT unnest(touched));
         IF family = '{}' THEN
-            PERFORM replicate.fail('undefined_object', format('the transaction does not touch table %s, or that part is skipped', named),
-                                   'Its tables are listed by replicate.pending_transactions().');
+            PERFORM replicate.fail('undefined_object',
+                format('the transaction does not touch table %s, or that part is skipped', named),
+                'Its tables are listed by replicate.pending_transactions().');
         END IF;
         chosen := chosen || family;
     END LOOP;
@@ -70,6 +72,9 @@ LANGUAGE c STRICT ROWS 2 AS 'MODULE_PATHNAME', 'replicate_follow_token';
 CREATE FUNCTION replicate.trace(publication text, timeout interval DEFAULT '10 s')
 RETURNS TABLE (subscription text, capture_latency interval, delivery_latency interval)
 LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+    SELECT replicate.fail('wrong_object_type', format('snapshot publication "%s" has no stream to trace', name),
+                          'See replicate.history for how long its refreshes take.')
+      FROM replicate.find_publication(publication) WHERE kind = 'snapshot';
     WITH subscriptions AS (
         SELECT d.* FROM replicate.delivery_state d
          WHERE publication_id = (SELECT id FROM replicate.find_publication(publication))

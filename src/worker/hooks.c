@@ -189,18 +189,6 @@ database_needed_alone(const Node *statement)
 	return OidIsValid(database) && owns_database(database) ? database : InvalidOid;
 }
 
-/* It makes a table without firing an event trigger, so the manager has to find that. */
-static bool
-explains_creation(const Node *statement)
-{
-	const Query *query = IsA(statement, ExplainStmt)
-							 ? (const Query *) ((const ExplainStmt *) statement)->query
-							 : NULL;
-
-	return query != NULL && IsA(query, Query) && query->utilityStmt != NULL &&
-		   IsA(query->utilityStmt, CreateTableAsStmt);
-}
-
 /*
  * Workers would hold up some statements or deadlock with them.  After DROP EXTENSION, the next
  * manager removes the slot.
@@ -213,7 +201,6 @@ prepare_workers_for(const Node *statement)
 
 	if (OidIsValid(database))
 		stop_until_end_of_transaction(database);
-	wakes_workers |= explains_creation(statement);
 }
 
 static void
@@ -223,6 +210,7 @@ on_utility(PlannedStmt *plan, const char *query, bool read_only_tree, ProcessUti
 {
 	PlannedStmt *to_run = plan;
 	volatile bool succeeded = false;
+	RangeVar *unannounced = ddl_unannounced(plan->utilityStmt);
 	DdlStatement *ddl;
 	List *call_publications;
 
@@ -243,6 +231,8 @@ on_utility(PlannedStmt *plan, const char *query, bool read_only_tree, ProcessUti
 			call_end(call_publications, succeeded);
 	}
 	PG_END_TRY();
+	if (unannounced != NULL)
+		ddl_announce(unannounced);
 }
 
 void

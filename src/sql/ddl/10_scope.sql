@@ -20,9 +20,16 @@ DECLARE
     class regclass := replicate.script_class(key);
     schema oid := replicate.script_oid(key);
 BEGIN
-    IF class <> 'pg_namespace'::regclass THEN
+    IF class = 'pg_cast'::regclass AND EXISTS (
+        SELECT FROM pg_cast, unnest(ARRAY[castsource, casttarget]) type
+         WHERE oid = replicate.script_oid(key)
+           AND replicate.is_in_scope(publication, replicate.script_key('pg_type', type)))
+    THEN
+        RETURN true;
+    ELSIF class <> 'pg_namespace'::regclass THEN
         schema := (SELECT min(refobjid) FROM pg_depend
-                    WHERE (classid, objid, objsubid) = (class, schema, 0) AND refclassid = 'pg_namespace'::regclass);
+                    WHERE (classid, objid, objsubid) = (class, replicate.script_oid(key), 0)
+                      AND refclassid = 'pg_namespace'::regclass);
     END IF;
 
     -- Nothing records a dependency on a system schema.
@@ -31,8 +38,9 @@ BEGIN
     THEN
         RETURN false;
     END IF;
-    RETURN (SELECT whole_database OR schema = ANY (schemas) FROM replicate.publication_settings WHERE id = publication)
-           IS TRUE OR replicate.is_recorded(publication, key);
+    RETURN (SELECT whole_database OR schema = ANY (schemas) FROM replicate.publication_settings
+             WHERE id = publication) IS TRUE
+        OR replicate.is_recorded(publication, key);
 END
 $$;
 
@@ -45,7 +53,8 @@ BEGIN
     RETURN (SELECT CASE WHEN relkind = 'r' THEN replicate.is_recorded(publication, key) OR EXISTS (
                             SELECT FROM replicate.publication_tables t
                              WHERE t.relid = table_id::regclass AND publication_id = publication)
-                        WHEN relkind = 'p' AND relpersistence = 'p' THEN replicate.is_in_scope(publication, key) END
+                        WHEN relkind = 'p' AND relpersistence = 'p' THEN
+                            replicate.is_in_scope(publication, key) END
               FROM pg_class WHERE oid = table_id) IS TRUE
        AND NOT replicate.is_reshaping((replicate.settings_of(publication, table_id)).options);
 END
@@ -54,7 +63,8 @@ $$;
 CREATE FUNCTION replicate.is_table(key bigint) RETURNS boolean LANGUAGE plpgsql STABLE AS $$
 BEGIN
     RETURN replicate.script_class(key) = 'pg_catalog.pg_class'::regclass AND EXISTS (
-        SELECT FROM pg_catalog.pg_class WHERE oid = replicate.script_oid(key) AND relkind IN ('r', 'p', 'f'));
+        SELECT FROM pg_catalog.pg_class
+         WHERE oid = replicate.script_oid(key) AND relkind IN ('r', 'p', 'f'));
 END
 $$;
 
@@ -68,7 +78,8 @@ BEGIN
     CASE replicate.script_class(key)
     WHEN 'pg_class'::regclass THEN
         relid := coalesce((SELECT indrelid FROM pg_index WHERE indexrelid = id),
-                          (SELECT relation FROM pg_sequence, replicate.script_sequence_column(id) WHERE seqrelid = id));
+                          (SELECT relation FROM pg_sequence, replicate.script_sequence_column(id)
+                            WHERE seqrelid = id));
     WHEN 'pg_constraint'::regclass THEN
         RETURN (SELECT CASE conrelid WHEN 0 THEN replicate.script_key('pg_type', contypid)
                        ELSE replicate.script_key('pg_class', conrelid) END FROM pg_constraint WHERE oid = id);
@@ -107,8 +118,9 @@ BEGIN
        AND NOT replicate.options_break_key(publication, key) AND NOT EXISTS (
            SELECT FROM pg_class c
             WHERE oid = ANY (ARRAY(SELECT relid::oid FROM pg_partition_tree(key.confrelid)) || key.confrelid)
-              AND relkind <> 'p' AND NOT EXISTS (SELECT FROM replicate.publication_tables
-                                                  WHERE relid = c.oid::regclass AND publication_id = publication));
+              AND relkind <> 'p'
+              AND NOT EXISTS (SELECT FROM replicate.publication_tables
+                               WHERE relid = c.oid::regclass AND publication_id = publication));
 END
 $$;
 
@@ -130,14 +142,14 @@ $$;
 
 -- tolerated lists the errors that mean only that the subscriber does not have the object.
 CREATE TYPE replicate.ddl_step AS (
-    object text, guard text, statement text, role text, schemas text[], tables oid[], settings jsonb, tolerated text);
+    object text, guard text, statement text, role text, schemas text[], tables oid[], settings jsonb,
+    tolerated text);
 
 CREATE FUNCTION replicate.ddl_step(
-    object text, statement text, role text DEFAULT NULL, schema text DEFAULT NULL, tables oid[] DEFAULT NULL,
+    object text, statement text, role text DEFAULT NULL, loans text[] DEFAULT NULL, tables oid[] DEFAULT NULL,
     guard text DEFAULT 'true', settings jsonb DEFAULT NULL, tolerated text DEFAULT NULL)
 RETURNS replicate.ddl_step LANGUAGE sql IMMUTABLE
-    RETURN (object, guard, statement, role, CASE WHEN schema IS NOT NULL THEN ARRAY[schema] END, tables,
-            settings, tolerated)::replicate.ddl_step;
+    RETURN (object, guard, statement, role, loans, tables, settings, tolerated)::replicate.ddl_step;
 
 CREATE FUNCTION replicate.absence_errors() RETURNS text LANGUAGE sql IMMUTABLE
     RETURN 'undefined_table OR undefined_object OR undefined_function OR invalid_schema_name';
@@ -148,6 +160,7 @@ CREATE TYPE replicate.ddl_event AS (
     tag text,
     text text,
     settings jsonb,
+    path oid[],                 -- the schemas of the search path
     issuer oid,
     by_superuser boolean,
     objects bigint[],           -- created or altered
@@ -159,6 +172,7 @@ CREATE TYPE replicate.ddl_event AS (
     layouts jsonb,              -- of the copies that have changed
     listed bigint[],            -- objects that have been added as articles
     changes_owner boolean,
+    moves boolean,              -- to another schema
     replaces boolean,
     cascades boolean,
     relation oid,               -- of an ALTER TABLE, as are the next two

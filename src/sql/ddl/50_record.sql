@@ -19,13 +19,14 @@ DECLARE
     creation record;
 BEGIN
     FOR copy IN SELECT * FROM jsonb_to_recordset(e.layouts) l(relid oid, old jsonb, new jsonb) LOOP
-        creation := replicate.ddl_creation(e, replicate.copy_needs(copy.relid, copy.new), '{}', '{}', false, server_version);
+        creation := replicate.ddl_creation(
+            e, replicate.copy_needs(copy.relid, copy.new, copy.old), '{}', server_version);
         recorded := recorded || creation.recorded;
         steps := steps || creation.steps || ARRAY(
-            SELECT (s.object, s.guard, s.statement, s.role, s.schemas,
-                    replicate.anchors(e.publication, ARRAY[replicate.script_key('pg_class', copy.relid)], e.joined),
-                    NULL, NULL)::replicate.ddl_step
-              FROM replicate.copy_steps(copy.relid, copy.old, copy.new, server_version) s WHERE s.phase <> 'undo');
+            SELECT replicate.ddl_step(s.object, s.statement, s.role, s.schemas, replicate.anchors(
+                       e.publication, ARRAY[replicate.script_key('pg_class', copy.relid)], e.joined), s.guard)
+              FROM replicate.copy_steps(copy.relid, copy.old, copy.new, server_version) s
+             WHERE s.phase <> 'undo');
     END LOOP;
 END
 $$;
@@ -37,6 +38,7 @@ CREATE FUNCTION replicate.ddl_steps(
 LANGUAGE plpgsql STABLE SET quote_all_identifiers = off AS $$
 DECLARE
     subject replicate.script_object;
+    needs bigint[];
     guard text;
     part record;
 BEGIN
@@ -47,9 +49,11 @@ BEGIN
         steps := ARRAY(SELECT s FROM replicate.ddl_emptying(reloaded, guard) s);
     END IF;
     IF subject.key IS NOT NULL THEN
-        part := replicate.ddl_preparation(e, subject, server_version);
+        needs := replicate.ddl_needs(subject, server_version);
+        part := replicate.ddl_preparation(e, subject, needs, server_version);
         recorded := part.recorded;
-        steps := steps || part.steps || ARRAY(SELECT s FROM replicate.ddl_alteration(e, subject, guard, server_version) s);
+        steps := steps || part.steps
+            || ARRAY(SELECT s FROM replicate.ddl_alteration(e, subject, needs, guard, server_version) s);
     END IF;
     IF e.dropped IS NOT NULL OR e.departed IS NOT NULL THEN
         steps := steps || ARRAY(SELECT s FROM replicate.ddl_copy_drops(e) s)
@@ -67,11 +71,10 @@ BEGIN
 
     IF e.tag = 'ARTICLE' THEN
         steps := steps || ARRAY(SELECT s FROM replicate.ddl_broken_keys(e) s)
-                       || (replicate.ddl_creation(e, '{}', coalesce(e.listed, '{}'), '{}', false, server_version)).steps;
+                       || (replicate.ddl_creation(e, '{}', coalesce(e.listed, '{}'), server_version)).steps;
     END IF;
 
-    SELECT c.* INTO part FROM replicate.ddl_roots(e) r,
-           replicate.ddl_creation(e, r.required, r.optional, '{}', true, server_version) c;
+    part := replicate.ddl_arrivals(e, server_version);
     steps := steps || part.steps;
     recorded := recorded || part.recorded;
     join_needs := part.tables || replicate.anchors(e.publication, ARRAY(
@@ -80,19 +83,22 @@ BEGIN
 END
 $$;
 
--- An effect on no table is one on all: a type or a schema may have another name now.
-CREATE FUNCTION replicate.ddl_effects(e replicate.ddl_event, reloaded replicate.published[], join_needs oid[])
+-- An effect on no table is one on all: a type or a schema may have another name now, or an owner
+-- fewer rights.
+CREATE FUNCTION replicate.ddl_effects(
+    e replicate.ddl_event, reloaded replicate.published[], join_needs oid[])
 RETURNS SETOF replicate.ddl_effect LANGUAGE plpgsql STABLE AS $$
 BEGIN
     RETURN QUERY
-        SELECT 'leaves', (d ->> 'relid')::oid, NULL::bigint, NULL::text, NULL::oid[] FROM jsonb_array_elements(e.departed) d;
+        SELECT 'leaves', (d ->> 'relid')::oid, NULL::bigint, NULL::text, NULL::oid[]
+          FROM jsonb_array_elements(e.departed) d;
     RETURN QUERY
         SELECT CASE WHEN relid = ANY (e.joined) THEN 'joins'
                     WHEN NOT EXISTS (SELECT FROM pg_class WHERE oid = relid) THEN 'leaves'
                     WHEN relid IN (SELECT r.relid FROM unnest(reloaded) r) THEN 'reloads' ELSE 'alters' END,
                relid, id, target, join_needs
           FROM replicate.published WHERE publication_id = e.publication AND relid = ANY (e.tables);
-    IF e.tag IN ('ALTER TYPE', 'ALTER DOMAIN', 'ALTER SCHEMA', 'ALTER EXTENSION') THEN
+    IF e.tag IN ('ALTER TYPE', 'ALTER DOMAIN', 'ALTER SCHEMA', 'ALTER EXTENSION', 'REVOKE') THEN
         RETURN NEXT ('alters'::text, NULL::oid, NULL::bigint, NULL::text, NULL::oid[]);
     END IF;
 END
@@ -102,15 +108,16 @@ CREATE FUNCTION replicate.ddl_requirements(e replicate.ddl_event) RETURNS SETOF 
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
     RETURN QUERY
-        SELECT format('the %s of table %s', CASE WHEN relid = ANY (e.joined) THEN 'creation' ELSE 'new definition' END, target),
+        SELECT format('the %s of table %s',
+                      CASE WHEN relid = ANY (e.joined) THEN 'creation' ELSE 'new definition' END, target),
                ARRAY[replicate.qualified_name(relid)],
                format('EXISTS (SELECT FROM unnest(%L::name[], %L::text[]) c(name, type) WHERE NOT EXISTS ('
                       'SELECT FROM pg_attribute WHERE attrelid = to_regclass(%L) AND attname = name'
                       ' AND (type IS NULL OR type = format_type(atttypid, atttypmod))))', names, types, target)
           FROM replicate.published p, LATERAL (
               SELECT array_agg(attname), array_agg(CASE WHEN attname IN (
-                         SELECT column_name FROM replicate.ddl_fragments(e) WHERE kind IN ('type', 'computed type'))
-                         THEN format_type(atttypid, atttypmod) END)
+                         SELECT column_name FROM replicate.ddl_fragments(e)
+                          WHERE kind IN ('type', 'computed type')) THEN format_type(atttypid, atttypmod) END)
                 FROM pg_attribute
                WHERE attrelid = relid AND attnum > 0 AND NOT attisdropped AND attgenerated <> 'v'
                  AND (attnum = ANY ((options).columns)) IS NOT FALSE) c(names, types)
@@ -120,12 +127,19 @@ BEGIN
     RETURN QUERY
         SELECT format('the values of type %s', t.oid::regtype),
                ARRAY(SELECT replicate.qualified_name(objid) FROM pg_depend
-                      WHERE classid = 'pg_class'::regclass AND refclassid = 'pg_type'::regclass AND refobjid IN (t.oid, t.typarray)),
+                      WHERE classid = 'pg_class'::regclass AND refclassid = 'pg_type'::regclass
+                        AND refobjid IN (t.oid, t.typarray)),
                format('NOT %L <@ ARRAY(SELECT enumlabel FROM pg_enum WHERE enumtypid = to_regtype(%L))',
                       ARRAY(SELECT enumlabel FROM pg_enum WHERE enumtypid = t.oid), t.oid::regtype)
           FROM pg_type t
          WHERE e.tag = 'ALTER TYPE' AND t.oid = replicate.script_oid(e.objects[1]) AND t.typtype = 'e'
            AND replicate.script_class(e.objects[1]) = 'pg_type'::regclass;
+    RETURN QUERY
+        SELECT format('schema %s', schema),
+               ARRAY(SELECT replicate.qualified_name(oid) FROM pg_class
+                      WHERE relnamespace = schema AND relkind = 'r'),
+               format('to_regnamespace(%L) IS NULL', schema)
+          FROM CAST(replicate.script_oid(e.objects[1]) AS regnamespace) schema WHERE e.tag = 'ALTER SCHEMA';
 END
 $$;
 
@@ -147,13 +161,15 @@ SET bytea_output = hex SET lc_monetary = 'C' SET jit = off SET enable_seqscan = 
 SET plan_cache_mode = force_generic_plan AS $$
 DECLARE
     e replicate.ddl_event := jsonb_populate_record(NULL::replicate.ddl_event, event);
-    reloaded replicate.published[] := ARRAY(SELECT r FROM replicate.ddl_reloaded(e) r);
+    reloaded replicate.published[];
     steps jsonb := '{}';
     has_steps boolean := false;
     version int;
     plan record;
     effects replicate.ddl_effect[];
 BEGIN
+    e.fragments := replicate.ddl_mark_computed(e);
+    reloaded := ARRAY(SELECT r FROM replicate.ddl_reloaded(e) r);
     FOREACH version IN ARRAY replicate.subscriber_versions(e.publication) LOOP
         plan := replicate.ddl_steps(e, reloaded, version);
         steps := steps || jsonb_build_object(version, jsonb_strip_nulls(to_jsonb(coalesce(plan.steps, '{}'))));
@@ -164,8 +180,9 @@ BEGIN
         RETURN NULL;
     END IF;
     RETURN jsonb_build_object(
-        'record', jsonb_build_object('id', event -> 'id', 'text', e.text, 'steps', steps, 'effects', effects,
-                                     'requirements', ARRAY(SELECT r FROM replicate.ddl_requirements(e) r)),
+        'record', jsonb_build_object(
+            'id', event -> 'id', 'text', e.text, 'steps', steps, 'effects', effects,
+            'requirements', ARRAY(SELECT r FROM replicate.ddl_requirements(e) r)),
         'reloaded', ARRAY(SELECT relid FROM unnest(reloaded)), 'recorded', coalesce(plan.recorded, '{}'));
 END
 $$;
@@ -173,21 +190,24 @@ $$;
 -- The block names all that it calls with its schema, since it runs under the statement's search path.
 CREATE FUNCTION replicate.under_settings(statement text, settings jsonb) RETURNS text LANGUAGE sql STABLE
     RETURN 'DO ' || quote_literal(
-        (SELECT format('DECLARE saved pg_catalog.text[] := ARRAY[%s]; BEGIN PERFORM %s; EXECUTE %L; PERFORM %s; END',
-                       string_agg(format('pg_catalog.current_setting(%L)', key), ', ' ORDER BY ordinality),
-                       string_agg(format('pg_catalog.set_config(%L, %L, true)', key, value), ', '), statement,
-                       string_agg(format('pg_catalog.set_config(%L, saved[%s], true)', key, ordinality), ', '))
+        (SELECT format(
+                    'DECLARE saved pg_catalog.text[] := ARRAY[%s]; BEGIN PERFORM %s; EXECUTE %L; PERFORM %s; END',
+                    string_agg(format('pg_catalog.current_setting(%L)', key), ', ' ORDER BY ordinality),
+                    string_agg(format('pg_catalog.set_config(%L, %L, true)', key, value), ', '), statement,
+                    string_agg(format('pg_catalog.set_config(%L, saved[%s], true)', key, ordinality), ', '))
            FROM jsonb_each_text(settings) WITH ORDINALITY));
 
 -- For apply/migration.c: the steps for the nearest version that is not newer, if there is one.
 CREATE FUNCTION replicate.record_steps(record jsonb, server_version int)
-RETURNS TABLE (ordinal bigint, id uuid, object text, guard text, guard_number bigint, statement text, role text,
-               schemas text[], tables oid[])
+RETURNS TABLE (ordinal bigint, id uuid, object text, guard text, guard_number bigint, statement text,
+               role text, schemas text[], tables oid[])
 LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
-    SELECT s.ordinality, md5(concat(record ->> 'id', s.statement, s.guard))::uuid, coalesce(s.object, s.statement),
-           coalesce(s.guard, 'true'), dense_rank() OVER (ORDER BY coalesce(s.guard, 'true') COLLATE "C") - 1,
-           coalesce(replicate.script_block(format('EXECUTE %L;', replayed) || ' EXCEPTION WHEN ' || s.tolerated || ' THEN NULL;'),
-                    replayed), s.role, s.schemas, s.tables
+    SELECT s.ordinality, md5(concat(record ->> 'id', s.statement, s.guard))::uuid,
+           coalesce(s.object, s.statement), coalesce(s.guard, 'true'),
+           dense_rank() OVER (ORDER BY coalesce(s.guard, 'true') COLLATE "C") - 1,
+           coalesce(replicate.script_block(
+               format('EXECUTE %L;', replayed) || ' EXCEPTION WHEN ' || s.tolerated || ' THEN NULL;'), replayed),
+           s.role, s.schemas, s.tables
       FROM jsonb_populate_recordset(NULL::replicate.ddl_step, (
                SELECT value FROM jsonb_each(record -> 'steps')
                 ORDER BY key::int > server_version, abs(key::int - server_version) LIMIT 1)) WITH ORDINALITY s,
@@ -195,6 +215,12 @@ LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
                                 ELSE replicate.under_settings(s.statement, s.settings) END) r(replayed)
 $$;
 
-CREATE FUNCTION replicate.record_effects(record jsonb) RETURNS SETOF replicate.ddl_effect LANGUAGE sql IMMUTABLE AS $$
+-- The statement as browse_commands() shows it.  Its last line may end in a comment.
+CREATE FUNCTION replicate.record_text(record jsonb) RETURNS text LANGUAGE sql IMMUTABLE
+    RETURN (SELECT text || CASE WHEN text ~ E'--[^\n]*$' THEN E'\n;' ELSE ';' END
+              FROM btrim(record ->> 'text', E' \t\r\n;') text);
+
+CREATE FUNCTION replicate.record_effects(record jsonb) RETURNS SETOF replicate.ddl_effect
+LANGUAGE sql IMMUTABLE AS $$
     SELECT * FROM pg_catalog.jsonb_populate_recordset(NULL::replicate.ddl_effect, record -> 'effects')
 $$;

@@ -2,12 +2,14 @@
  * Replicating DDL: the event triggers, which keep the articles up to date and emit the records.
  */
 
-CREATE FUNCTION replicate.describe_ddl() RETURNS text LANGUAGE c AS 'MODULE_PATHNAME', 'replicate_describe_ddl';
+CREATE FUNCTION replicate.describe_ddl() RETURNS text
+    LANGUAGE c AS 'MODULE_PATHNAME', 'replicate_describe_ddl';
 CREATE FUNCTION replicate.describe_grant(pg_ddl_command) RETURNS text
     LANGUAGE c STRICT AS 'MODULE_PATHNAME', 'replicate_describe_grant';
 CREATE FUNCTION replicate.note_on_ddl(note text) RETURNS void
     LANGUAGE c STRICT AS 'MODULE_PATHNAME', 'replicate_note_on_ddl';
-CREATE FUNCTION replicate.enter_ddl_gate() RETURNS void LANGUAGE c AS 'MODULE_PATHNAME', 'replicate_enter_ddl_gate';
+CREATE FUNCTION replicate.enter_ddl_gate() RETURNS void
+    LANGUAGE c AS 'MODULE_PATHNAME', 'replicate_enter_ddl_gate';
 CREATE FUNCTION replicate.query_latest(query text, argument text) RETURNS text
     LANGUAGE c STRICT AS 'MODULE_PATHNAME', 'replicate_query_latest';
 CREATE FUNCTION replicate.inject_ddl(publication int, record text) RETURNS void
@@ -31,7 +33,8 @@ END
 $$;
 
 -- Returns the tables whose rows must follow the record.
-CREATE FUNCTION replicate.emit_record(publication int, event jsonb) RETURNS TABLE (relid oid, is_reload boolean)
+CREATE FUNCTION replicate.emit_record(publication int, event jsonb)
+RETURNS TABLE (relid oid, is_reload boolean)
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     plan jsonb := replicate.query_latest('SELECT replicate.ddl_record($1::jsonb)',
@@ -40,8 +43,12 @@ BEGIN
     IF plan IS NULL THEN
         RETURN;
     END IF;
+    PERFORM replicate.record_objects(
+        publication, ARRAY(SELECT jsonb_array_elements_text(plan -> 'recorded')::bigint));
+    IF (SELECT kind = 'snapshot' FROM replicate.publication_settings WHERE id = publication) THEN
+        RETURN;
+    END IF;
     PERFORM replicate.inject_ddl(publication, plan ->> 'record');
-    PERFORM replicate.record_objects(publication, ARRAY(SELECT jsonb_array_elements_text(plan -> 'recorded')::bigint));
     RETURN QUERY SELECT jsonb_array_elements_text(plan -> 'reloaded')::oid, true
                  UNION ALL SELECT jsonb_array_elements_text(event -> 'joined')::oid, false;
 END
@@ -75,9 +82,10 @@ BEGIN
                 'SELECT array_agg(id) FROM replicate.publication_settings WHERE replicate_ddl AND $1::boolean',
                 (event ? 'text')::text)::int[]) p(id),
             replicate.emit_record(p.id, event || jsonb_strip_nulls(jsonb_build_object(
-                'joined', (SELECT jsonb_agg(j.relid::oid) FROM unnest(joined) j WHERE j.publication_id = p.id),
+                'joined', (SELECT jsonb_agg(relid::oid) FROM unnest(joined) WHERE publication_id = p.id),
                 'departed', (SELECT jsonb_agg(d) FROM unnest(departed) d WHERE d.publication_id = p.id),
-                'layouts', CASE WHEN has_options THEN (SELECT jsonb_agg(l) FROM replicate.refresh_layouts(p.id, tables) l) END))) sent
+                'layouts', CASE WHEN has_options THEN (
+                    SELECT jsonb_agg(l) FROM replicate.refresh_layouts(p.id, tables) l) END))) sent
       WHERE pg_relation_size(sent.relid) > 0 GROUP BY sent.relid, sent.is_reload;
 END
 $$;
@@ -86,14 +94,16 @@ $$;
 CREATE FUNCTION replicate.follow_without_ddl(touched oid[], rewritten oid[]) RETURNS void
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
-    PERFORM replicate.refresh_layouts(id, touched) FROM replicate.publication_settings WHERE NOT replicate_ddl;
+    PERFORM replicate.refresh_layouts(id, touched) FROM replicate.publication_settings
+      WHERE NOT replicate_ddl;
     INSERT INTO replicate.requested_checks (subscription_id, relid, mends)
     SELECT s.id, t.relid, false
       FROM replicate.publication_settings p
       JOIN replicate.subscription_settings s ON s.publication_id = p.id
       JOIN replicate.publication_tables t ON t.publication_id = p.id
-     WHERE NOT p.replicate_ddl AND t.relid::oid = ANY (rewritten || ARRAY(
-         SELECT attrelid FROM pg_attribute WHERE attrelid = ANY (touched) AND atthasmissing AND age(xmin) <= 0));
+     WHERE NOT p.replicate_ddl AND p.kind <> 'snapshot' AND t.relid::oid = ANY (rewritten || ARRAY(
+         SELECT attrelid FROM pg_attribute
+          WHERE attrelid = ANY (touched) AND atthasmissing AND age(xmin) <= 0));
 END
 $$;
 
@@ -134,7 +144,8 @@ LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     roots oid[] := ARRAY(
         SELECT replicate.script_oid(whole) FROM unnest(objects) key, replicate.whole_of(key) whole
-         WHERE event ->> 'tag' NOT IN ('GRANT', 'REVOKE', 'COMMENT') AND replicate.script_class(whole) = 'pg_class'::regclass
+         WHERE event ->> 'tag' NOT IN ('GRANT', 'REVOKE', 'COMMENT')
+           AND replicate.script_class(whole) = 'pg_class'::regclass
         UNION
         SELECT (f ->> 'partition')::oid FROM jsonb_array_elements(event -> 'fragments') f
         UNION
@@ -155,12 +166,15 @@ DECLARE
     commands record := replicate.ddl_commands();
     event jsonb := coalesce(replicate.describe_ddl(), '{}');
     dropped jsonb := (
-        SELECT jsonb_agg(coalesce(facts, '{}') || n) FROM jsonb_array_elements(event -> 'notes') n
+        SELECT jsonb_agg(coalesce(facts, '{}') || n ORDER BY place)
+          FROM jsonb_array_elements(event -> 'notes') WITH ORDINALITY notes(n, place)
           LEFT JOIN jsonb_array_elements(event -> 'notes') facts
-            ON facts ->> 'note' = 'dropping' AND (facts ->> 'classid', facts ->> 'objid') = (n ->> 'classid', n ->> 'objid')
+            ON facts ->> 'note' = 'dropping'
+           AND (facts ->> 'classid', facts ->> 'objid') = (n ->> 'classid', n ->> 'objid')
          WHERE n ->> 'note' = 'dropped');
-    rewritten oid[] := (SELECT array_agg((n ->> 'relid')::oid) FROM jsonb_array_elements(event -> 'notes') n
-                         WHERE n ->> 'note' = 'rewritten');
+    rewritten oid[] := (
+        SELECT array_agg((n ->> 'relid')::oid) FROM jsonb_array_elements(event -> 'notes') n
+         WHERE n ->> 'note' = 'rewritten');
     leaves_ddl boolean;
     tables oid[];
 BEGIN
@@ -168,7 +182,8 @@ BEGIN
         RETURN;
     END IF;
     PERFORM replicate.enter_ddl_gate();
-    leaves_ddl := replicate.query_latest('SELECT bool_or(NOT replicate_ddl) FROM replicate.publication_settings', '');
+    leaves_ddl := replicate.query_latest(
+        'SELECT bool_or(NOT replicate_ddl) FROM replicate.publication_settings', '');
     PERFORM replicate.announce_ddl(leaves_ddl IS TRUE);
     IF leaves_ddl IS NULL THEN
         RETURN;
@@ -195,10 +210,28 @@ BEGIN
 END
 $$;
 
+-- For a relation that is new to subscribers although no event trigger has said so: see capture/ddl.c.
+CREATE FUNCTION replicate.follow_unannounced(relid oid) RETURNS void
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET jit = off AS $$
+DECLARE
+    key bigint := replicate.script_key('pg_class', relid);
+    tag text := 'CREATE ' || upper((pg_identify_object('pg_class'::regclass, relid, 0)).type);
+    tables oid[] := ARRAY[replicate.script_oid(replicate.whole_of(key))];
+BEGIN
+    PERFORM replicate.enter_ddl_gate();
+    PERFORM replicate.announce_ddl(true);
+    PERFORM replicate.publish_ddl(jsonb_build_object(
+        'id', gen_random_uuid(), 'tag', tag, 'text', format('-- %s %s', tag, relid::regclass),
+        'objects', ARRAY[key], 'tables', tables), tables);
+    PERFORM replicate.ensure_identity(tables);
+END
+$$;
+
 CREATE FUNCTION replicate.follow_rewrite() RETURNS event_trigger
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
-    PERFORM replicate.note_on_ddl(json_build_object('note', 'rewritten', 'relid', pg_event_trigger_table_rewrite_oid())::text);
+    PERFORM replicate.note_on_ddl(
+        json_build_object('note', 'rewritten', 'relid', pg_event_trigger_table_rewrite_oid())::text);
 END
 $$;
 

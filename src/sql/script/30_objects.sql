@@ -14,7 +14,7 @@ CREATE TYPE replicate.script_object AS (
     acl aclitem[],
     guard text,
     refusal text,       -- why it cannot be scripted, as a sentence
-    runs_as text,               -- the quoted role that must create it, as that may run its code
+    runs_as text,       -- the quoted role that must create it, as that may run its code
     needs bigint[],
     parts bigint[]
 );
@@ -261,46 +261,104 @@ END
 $$;
 
 -- The quoted name of a role whose code must not run with the rights of the one that we connect as.
-CREATE FUNCTION replicate.script_lesser_role(role oid) RETURNS text LANGUAGE plpgsql STABLE AS $$
+CREATE FUNCTION replicate.script_lesser_role(role oid) RETURNS text
+LANGUAGE plpgsql STABLE AS $$
 BEGIN
-    RETURN (SELECT quote_ident(rolname) FROM pg_authid WHERE oid = role AND NOT rolsuper AND rolname <> 'pg_database_owner');
+    RETURN (SELECT quote_ident(rolname) FROM pg_authid
+            WHERE oid = role AND NOT rolsuper AND rolname <> 'pg_database_owner');
 END
 $$;
 
 -- The parser runs a domain's checks on literals, and the planner calls immutable functions.
-CREATE FUNCTION replicate.script_has_code(needs bigint[]) RETURNS boolean LANGUAGE plpgsql STABLE AS $$
+CREATE FUNCTION replicate.script_has_code(needs bigint[]) RETURNS boolean
+LANGUAGE plpgsql STABLE AS $$
 BEGIN
-    RETURN EXISTS (SELECT FROM unnest(needs) need WHERE CASE replicate.script_class(need)
-        WHEN 'pg_type'::regclass THEN (SELECT typtype <> 'e' FROM pg_type WHERE oid = replicate.script_oid(need))
-        ELSE replicate.script_class(need) IN ('pg_proc'::regclass, 'pg_operator'::regclass) END);
+    RETURN EXISTS (
+        SELECT FROM unnest(needs) need, replicate.script_class(need) class
+        WHERE CASE class WHEN 'pg_type'::regclass
+              THEN (SELECT typtype <> 'e' FROM pg_type WHERE oid = replicate.script_oid(need))
+              ELSE class IN ('pg_proc'::regclass, 'pg_operator'::regclass) END);
 END
 $$;
 
-CREATE FUNCTION replicate.script_owner_of(o replicate.script_object) RETURNS oid LANGUAGE plpgsql STABLE AS $$
+CREATE FUNCTION replicate.script_owner_of(o replicate.script_object) RETURNS oid
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    parent oid := replicate.script_oid(o.parent);
 BEGIN
     RETURN coalesce(o.owner, CASE replicate.script_class(o.parent)
-        WHEN 'pg_class'::regclass THEN (SELECT relowner FROM pg_class WHERE oid = replicate.script_oid(o.parent))
-        WHEN 'pg_type'::regclass THEN (SELECT typowner FROM pg_type WHERE oid = replicate.script_oid(o.parent)) END);
+        WHEN 'pg_class'::regclass THEN (SELECT relowner FROM pg_class WHERE oid = parent)
+        WHEN 'pg_type'::regclass THEN (SELECT typowner FROM pg_type WHERE oid = parent) END);
 END
 $$;
 
-CREATE FUNCTION replicate.script_schema_of(o replicate.script_object) RETURNS text LANGUAGE sql STABLE
-    RETURN coalesce((o).schema, (pg_identify_object(replicate.script_class((o).parent), replicate.script_oid((o).parent), 0)).schema);
+-- Quoted.  An extension is in the schema of its members.
+CREATE FUNCTION replicate.script_schema_of(key bigint) RETURNS text
+LANGUAGE plpgsql STABLE STRICT AS $$
+BEGIN
+    IF replicate.script_class(key) = 'pg_extension'::regclass THEN
+        RETURN (SELECT extnamespace::regnamespace FROM pg_extension WHERE oid = replicate.script_oid(key));
+    END IF;
+    RETURN (pg_identify_object(replicate.script_class(key), replicate.script_oid(key), 0)).schema;
+END
+$$;
 
--- Checking a foreign key plans a query on both tables.  A trigger's function is not called.
-CREATE FUNCTION replicate.script_runs_as(o replicate.script_object) RETURNS text LANGUAGE plpgsql STABLE AS $$
+-- Forced row security would keep an owner from checking the tables' foreign keys, or emptying them.
+CREATE FUNCTION replicate.script_row_loans(tables oid[]) RETURNS text[]
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN ARRAY(
+        SELECT 'ROWS ON TABLE ' || oid::regclass FROM pg_class
+        WHERE relforcerowsecurity AND oid = ANY (tables || ARRAY(
+            SELECT confrelid FROM pg_constraint WHERE conrelid = ANY (tables))));
+END
+$$;
+
+/*
+ * What an owner is lent while it creates or alters the object, since another role may have done that
+ * here.  A schema's name stands for USAGE and CREATE.  See apply/owner.c.
+ */
+CREATE FUNCTION replicate.script_loans(o replicate.script_object, needs bigint[]) RETURNS text[]
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    relation oid := replicate.script_oid(coalesce(o.parent, o.key));
+BEGIN
+    RETURN array_remove(ARRAY(
+        SELECT coalesce(o.schema, replicate.script_schema_of(o.parent))
+        UNION
+        SELECT replicate.script_schema_of(replicate.script_key('pg_class', relid))
+        FROM pg_partition_tree(relation) WHERE o.kind IN ('table', 'index', 'key')
+        UNION
+        SELECT 'USAGE ON SCHEMA ' || replicate.script_schema_of(need) FROM unnest(needs) need
+        UNION
+        SELECT 'REFERENCES ON TABLE ' || confrelid::regclass FROM pg_constraint
+        WHERE o.kind = 'foreign key' AND oid = o.id
+        UNION
+        SELECT unnest(replicate.script_row_loans(ARRAY(
+            SELECT relid::oid FROM pg_partition_tree(relation)) || relation))
+        WHERE o.kind = 'foreign key'), NULL);
+END
+$$;
+
+/*
+ * Checking a foreign key plans a query on its table.  A trigger's function is not called.  A child of
+ * another role's table is not its owner's to create.
+ */
+CREATE FUNCTION replicate.script_runs_as(o replicate.script_object) RETURNS text
+LANGUAGE plpgsql STABLE AS $$
 DECLARE
     role text := replicate.script_lesser_role(replicate.script_owner_of(o));
 BEGIN
     IF role IS NULL OR o.kind IN ('operator', 'aggregate')
+        OR o.kind <> 'foreign key' AND NOT replicate.script_has_code(o.needs)
         OR o.kind = 'trigger' AND (SELECT tgqual IS NULL FROM pg_trigger WHERE oid = o.id)
+        OR o.kind = 'table' AND EXISTS (
+            SELECT FROM pg_inherits JOIN pg_class parent ON parent.oid = inhparent
+            WHERE inhrelid = o.id AND parent.relkind = 'r' AND NOT pg_has_role(o.owner, relowner, 'USAGE'))
     THEN
         RETURN NULL;
-    ELSIF o.kind = 'foreign key' THEN
-        RETURN (SELECT role FROM pg_constraint k JOIN pg_class c ON c.oid = k.confrelid
-                 WHERE k.oid = o.id AND c.relowner = replicate.script_owner_of(o));
     END IF;
-    RETURN CASE WHEN replicate.script_has_code(o.needs) THEN role END;
+    RETURN role;
 END
 $$;
 

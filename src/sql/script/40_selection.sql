@@ -38,7 +38,8 @@ END
 $$;
 
 -- A set of tables with the foreign keys among them.  Partitions inherit their parents'.
-CREATE FUNCTION replicate.script_with_foreign_keys(whole jsonb, server_version int, publication int) RETURNS bigint[]
+CREATE FUNCTION replicate.script_with_foreign_keys(whole jsonb, server_version int, publication int)
+RETURNS bigint[]
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
     RETURN ARRAY(
@@ -51,7 +52,7 @@ BEGIN
           AND whole ? replicate.script_key('pg_class', k.conrelid)::text
           AND whole ? replicate.script_key('pg_class', k.confrelid)::text
           AND (server_version >= 180000 OR NOT to_jsonb(k) @> '{"conenforced": false}')
-           AND (publication IS NULL OR NOT replicate.options_break_key(publication, k)));
+          AND (publication IS NULL OR NOT replicate.options_break_key(publication, k)));
 END
 $$;
 
@@ -122,7 +123,8 @@ BEGIN
         RETURN objects;
     END IF;
     FOREACH o IN ARRAY objects LOOP
-        IF o.kind = 'table' AND replicate.is_reshaping((replicate.settings_of(publication, o.id)).options) THEN
+        IF o.kind = 'table' AND replicate.is_reshaping((replicate.settings_of(publication, o.id)).options)
+        THEN
             o.refusal := 'It is published with a target or a column list.';
         END IF;
         marked := array_append(marked, o);
@@ -132,7 +134,8 @@ END
 $$;
 
 -- What a publication's copies need, and its articles that have no rows.
-CREATE FUNCTION replicate.script_further_roots(publication int, OUT required bigint[], OUT optional bigint[])
+CREATE FUNCTION replicate.script_further_roots(publication int, OUT required bigint[],
+                                               OUT optional bigint[])
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
     required := ARRAY(SELECT unnest(replicate.copy_needs(relid, layout)) FROM replicate.article_layouts
@@ -213,16 +216,16 @@ DECLARE
     published jsonb := replicate.script_set(replicate.script_whole_tables(tables, '{}'));
     whole jsonb := replicate.script_set(replicate.script_whole_tables(tables, schemas));
     further record := replicate.script_further_roots(publication);
-    roots bigint[] := replicate.script_with_foreign_keys(published, server_version, publication) || further.required;
-    optional bigint[] := replicate.script_with_foreign_keys(whole, server_version, publication) || further.optional
-        || replicate.script_schema_contents(schemas);
+    roots bigint[] := replicate.script_with_foreign_keys(published, server_version, publication)
+        || further.required;
+    optional bigint[] := replicate.script_with_foreign_keys(whole, server_version, publication)
+        || further.optional || replicate.script_schema_contents(schemas);
     casts bigint[] := ARRAY(
         SELECT replicate.script_key('pg_cast', c.oid) FROM pg_cast c
         WHERE CASE WHEN NOT replicate.script_is_builtin('pg_cast', c.oid) THEN
             replicate.script_creator('pg_cast', c.oid) = replicate.script_key('pg_cast', c.oid)
         END);
-    objects replicate.script_object[] :=
-        replicate.script_refuse_copies(
+    objects replicate.script_object[] := replicate.script_refuse_copies(
         replicate.script_explore(roots || optional || casts, server_version), publication);
     links jsonb := replicate.script_links(objects);
     chosen jsonb := replicate.script_set(replicate.script_reach(roots, links));

@@ -30,10 +30,11 @@ LANGUAGE sql STABLE
 RETURN (SELECT pg_get_expr(adbin, adrelid) FROM pg_catalog.pg_attrdef
         WHERE adrelid = relation AND adnum = column_number);
 
-CREATE FUNCTION replicate.script_generation(a pg_catalog.pg_attribute, expression text, server_version int)
-RETURNS text LANGUAGE sql IMMUTABLE
-    RETURN 'GENERATED ALWAYS AS (' || expression || ') '
-           || CASE WHEN (a).attgenerated = 'v' AND server_version >= 180000 THEN 'VIRTUAL' ELSE 'STORED' END;
+CREATE FUNCTION replicate.script_generation(a pg_catalog.pg_attribute, expression text,
+                                            server_version int) RETURNS text
+LANGUAGE sql IMMUTABLE
+RETURN 'GENERATED ALWAYS AS (' || expression || ') '
+    || CASE WHEN (a).attgenerated = 'v' AND server_version >= 180000 THEN 'VIRTUAL' ELSE 'STORED' END;
 
 CREATE FUNCTION replicate.script_column(a pg_catalog.pg_attribute, parents oid[],
                                         server_version int) RETURNS text
@@ -200,7 +201,7 @@ RETURN format('CREATE VIEW %s AS SELECT %s WHERE false', id::regclass, (
                              attname), ', ' ORDER BY attnum)
     FROM pg_catalog.pg_attribute WHERE attrelid = id AND attnum > 0));
 
-CREATE FUNCTION replicate.script_sequence(id oid, kind text) RETURNS text
+CREATE FUNCTION replicate.script_sequence(id oid, kind text) RETURNS text[]
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
     seq pg_sequence;
@@ -211,15 +212,21 @@ BEGIN
                       seq.seqincrement, seq.seqmin, seq.seqmax, seq.seqcache,
                       CASE WHEN seq.seqcycle THEN ' CYCLE' END);
     IF kind = 'identity sequence' THEN
-        RETURN (SELECT format('ALTER TABLE %s ALTER %I ADD GENERATED %s AS IDENTITY '
-                              '(SEQUENCE NAME %s %s)', c.relation::regclass, c.column_name,
-                              CASE c.identity WHEN 'a' THEN 'ALWAYS' ELSE 'BY DEFAULT' END,
-                              id::regclass, options)
-                FROM replicate.script_sequence_column(id) c);
+        -- It starts out with its column's type, but may have been given another.
+        RETURN (SELECT ARRAY[
+                    format('ALTER TABLE %s ALTER %I ADD GENERATED %s AS IDENTITY (SEQUENCE NAME %s %s)',
+                           attrelid::regclass, attname,
+                           CASE c.identity WHEN 'a' THEN 'ALWAYS' ELSE 'BY DEFAULT' END, id::regclass,
+                           CASE WHEN atttypid = seq.seqtypid THEN options END),
+                    CASE WHEN atttypid <> seq.seqtypid THEN
+                        format('ALTER SEQUENCE %s AS %s %s RESTART', id::regclass, seq.seqtypid::regtype, options)
+                    END]
+                FROM replicate.script_sequence_column(id) c
+                JOIN pg_attribute ON (attrelid, attname) = (c.relation, c.column_name));
     END IF;
-    RETURN format('CREATE %sSEQUENCE %s AS %s %s',
-                  (SELECT 'UNLOGGED ' FROM pg_class WHERE oid = id AND relpersistence = 'u'),
-                  id::regclass, seq.seqtypid::regtype, options);
+    RETURN ARRAY[format('CREATE %sSEQUENCE %s AS %s %s',
+                        (SELECT 'UNLOGGED ' FROM pg_class WHERE oid = id AND relpersistence = 'u'),
+                        id::regclass, seq.seqtypid::regtype, options)];
 END
 $$;
 
@@ -247,4 +254,4 @@ LANGUAGE sql STABLE
 RETURN CASE WHEN server_version >= 170000 THEN 'REFRESH MATERIALIZED VIEW ' || identity
             ELSE replicate.script_block(format(
                 'SET LOCAL search_path = "$user", public; REFRESH MATERIALIZED VIEW %s; '
-                'SET LOCAL search_path = pg_catalog;', identity)) END;
+                'SET LOCAL search_path = pg_catalog, pg_temp;', identity)) END;

@@ -128,8 +128,9 @@ BEGIN
 END
 $$;
 
-CREATE FUNCTION replicate.script_privilege_keyword(kind text) RETURNS text LANGUAGE sql IMMUTABLE
-    RETURN CASE WHEN kind IN ('view', 'materialized view') THEN 'TABLE' ELSE replicate.script_keyword(kind) END;
+CREATE FUNCTION replicate.script_privilege_keyword(kind text) RETURNS text
+LANGUAGE sql IMMUTABLE
+RETURN CASE WHEN kind IN ('view', 'materialized view') THEN 'TABLE' ELSE replicate.script_keyword(kind) END;
 
 CREATE FUNCTION replicate.script_privileges(o replicate.script_object, server_version int)
 RETURNS text[]

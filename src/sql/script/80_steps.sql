@@ -5,12 +5,13 @@
 CREATE TYPE replicate.script_step AS (
     phase text, object text, guard text, statement text,
     role text,                  -- quoted; NULL for the connected one
-    schemas text[]);            -- in which that role needs rights
+    schemas text[]);            -- what that role is lent: see script_loans()
 
 CREATE FUNCTION replicate.script_steps(phase text, object text, guard text, statements text[])
 RETURNS SETOF replicate.script_step
 LANGUAGE sql IMMUTABLE AS $$
-    SELECT phase, object, guard, s, NULL, NULL::text[] FROM pg_catalog.unnest(statements) s WHERE s IS NOT NULL
+    SELECT phase, object, guard, s, NULL, NULL::text[]
+    FROM pg_catalog.unnest(statements) s WHERE s IS NOT NULL
 $$;
 
 -- Creates an object.  "placeholder" says that a view and its query are apart in the script.
@@ -28,7 +29,7 @@ BEGIN
         WHEN 'default value' THEN
             RETURN ARRAY[replicate.script_column_default(o.id)];
         WHEN 'sequence', 'identity sequence' THEN
-            RETURN ARRAY[replicate.script_sequence(o.id, o.kind)];
+            RETURN replicate.script_sequence(o.id, o.kind);
         WHEN 'schema' THEN
             RETURN ARRAY['CREATE SCHEMA ' || o.identity];
         WHEN 'extension' THEN
@@ -65,8 +66,8 @@ END
 $$;
 
 -- Creates an object with its comment, its owner and, unless it is a relation, its privileges.
-CREATE FUNCTION replicate.script_statements(o replicate.script_object, placeholder boolean, server_version int,
-                                            OUT creating text[], OUT following text[])
+CREATE FUNCTION replicate.script_statements(o replicate.script_object, placeholder boolean,
+                                            server_version int, OUT creating text[], OUT following text[])
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
     comment text := replicate.script_comment(o.key, o.kind, o.identity);
@@ -137,11 +138,12 @@ BEGIN
                 HINT = 'Break the cycle, or leave the objects out of the publication.';
         END IF;
         statements := replicate.script_statements(o, CASE o.kind
-            WHEN 'view' THEN (objects[place.next]).kind <> 'view query' OR (objects[place.next]).parent <> o.key
+            WHEN 'view' THEN (objects[place.next]).kind <> 'view query'
+                             OR (objects[place.next]).parent <> o.key
             WHEN 'view query' THEN previous <> o.parent END, server_version);
         FOREACH statement IN ARRAY array_remove(statements.creating, NULL) LOOP
             RETURN NEXT (phase, o.label, o.guard, statement, o.runs_as,
-                         CASE WHEN o.runs_as IS NOT NULL THEN ARRAY[replicate.script_schema_of(o)] END);
+                         CASE WHEN o.runs_as IS NOT NULL THEN replicate.script_loans(o, o.needs) END);
         END LOOP;
         FOREACH statement IN ARRAY coalesce(array_remove(statements.following, NULL), '{}') LOOP
             RETURN NEXT (phase, o.label, o.guard, statement, NULL::text, NULL::text[]);
@@ -183,7 +185,7 @@ BEGIN
     RETURN QUERY
     SELECT 'define', o.label, o.guard || ' AND ' || (guards ->> c.relation::text),
            format('ALTER SEQUENCE %s OWNED BY %s.%I', o.identity, c.relation::regclass, c.column_name),
-               NULL, NULL::text[]
+           NULL, NULL::text[]
     FROM unnest(objects) o,
          LATERAL (SELECT * FROM replicate.script_sequence_column(o.id) OFFSET 0) c
     WHERE o.kind = 'sequence' AND guards ? c.relation::text
@@ -201,12 +203,12 @@ LANGUAGE plpgsql STABLE AS $$
 BEGIN
     RETURN QUERY
     SELECT s.phase, o.label, o.guard, s.statement,
-               -- Attaching evaluates the keys of the partitioned tables above.
-               CASE WHEN s.phase = 'finish' AND EXISTS (
-                   SELECT FROM pg_partition_ancestors(o.id) a JOIN pg_class p ON p.oid = a.relid
-                    WHERE p.oid <> o.id AND p.relowner = o.owner
-                      AND replicate.script_has_code(replicate.script_needs('pg_class', p.oid, 'table')))
-               THEN replicate.script_lesser_role(o.owner) END, ARRAY[o.schema]
+           -- Attaching evaluates the table's checks, and the keys of the partitioned tables above.
+           CASE WHEN s.phase = 'finish' AND o.owner = (
+               SELECT relowner FROM pg_inherits JOIN pg_class ON oid = inhparent WHERE inhrelid = o.id)
+           THEN replicate.script_lesser_role(o.owner) END,
+           CASE WHEN s.phase = 'finish' THEN replicate.script_loans(o, o.needs)
+               || replicate.script_row_loans(ARRAY[o.id]) END
     FROM unnest(objects) o,
          LATERAL (SELECT relreplident, pg_get_expr(relpartbound, oid) AS bound
                   FROM pg_class WHERE oid = o.id OFFSET 0) c,
@@ -295,6 +297,7 @@ $$;
 -- These run only if a load has to be given up: see sync/initialize.c.
 CREATE FUNCTION replicate.script_undo_steps(objects replicate.script_object[])
 RETURNS SETOF replicate.script_step LANGUAGE sql STABLE AS $$
-    SELECT 'undo', o.label, o.guard, pg_catalog.format('DROP TABLE IF EXISTS %s CASCADE', o.identity), NULL, NULL::text[]
-      FROM pg_catalog.unnest(objects) o WHERE o.kind = 'table'
+    SELECT 'undo', o.label, o.guard, pg_catalog.format('DROP TABLE IF EXISTS %s CASCADE', o.identity),
+           NULL, NULL::text[]
+    FROM pg_catalog.unnest(objects) o WHERE o.kind = 'table'
 $$;

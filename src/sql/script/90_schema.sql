@@ -15,9 +15,11 @@ RETURNS TABLE (ordinal int, phase text, object text, guard text, statement text,
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
     RETURN QUERY
-        SELECT row_number() OVER (ORDER BY array_position('{define,index,finish}', s.phase), s.section, s.ordinality)::int,
+        SELECT row_number() OVER (ORDER BY array_position('{define,index,finish}', s.phase), s.section,
+                                           s.ordinality)::int,
                s.phase, s.object, s.guard, s.statement, s.role, s.schemas
-          FROM (SELECT 1 AS section, * FROM replicate.script_role_steps(objects, server_version) WITH ORDINALITY
+          FROM (SELECT 1 AS section, *
+                  FROM replicate.script_role_steps(objects, server_version) WITH ORDINALITY
                 UNION ALL
                 SELECT 2, * FROM replicate.script_table_steps(objects) WITH ORDINALITY
                 UNION ALL
@@ -53,7 +55,8 @@ $$;
  * The planner settings keep look-ups on the catalogs' indexes, and large arrays
  * out of the plans.
  */
-CREATE FUNCTION replicate.script_schema(tables oid[], whole_schemas oid[], server_version int, publication int DEFAULT NULL)
+CREATE FUNCTION replicate.script_schema(tables oid[], whole_schemas oid[], server_version int,
+                                        publication int DEFAULT NULL)
 RETURNS TABLE (ordinal int, phase text, object text, guard text, statement text, role text, schemas text[])
 LANGUAGE plpgsql STABLE
 SET search_path = pg_catalog, pg_temp
@@ -73,7 +76,8 @@ BEGIN
     PERFORM replicate.script_quote_for(server_version);
     RETURN QUERY SELECT * FROM replicate.script_in_order(
         replicate.script_select(tables, whole_schemas, server_version, publication),
-        ARRAY(SELECT s FROM replicate.article_layouts l, replicate.copy_steps(l.relid, NULL, l.layout, server_version) s
+        ARRAY(SELECT s FROM replicate.article_layouts l,
+                            replicate.copy_steps(l.relid, NULL, l.layout, server_version) s
                WHERE l.publication_id = publication),
         server_version);
 END
