@@ -17,6 +17,7 @@
 #include "miscadmin.h"
 #include "nodes/makefuncs.h"
 #include "nodes/nodeFuncs.h"
+#include "utils/acl.h"
 #include "utils/builtins.h"
 #include "utils/datum.h"
 #include "utils/guc.h"
@@ -35,13 +36,18 @@
 
 static bool is_in_call = false;
 
+/* Subscribers make the call as the procedure's owner, whose rights its caller must not gain. */
 static bool
-is_replayable(Oid procedure)
+is_replayable(Form_pg_proc procedure)
 {
-	SavedRole saved = role_assume(BOOTSTRAP_SUPERUSERID);
-	Rows *rows = catalog_query("SELECT replicate.replay_obstacle($1::oid) AS obstacle",
-							   PARAMETERS(integer_to_text(procedure)));
+	SavedRole saved;
+	Rows *rows;
 
+	if (!procedure->prosecdef && !has_privs_of_role(GetUserId(), procedure->proowner))
+		return false;
+	saved = role_assume(BOOTSTRAP_SUPERUSERID);
+	rows = catalog_query("SELECT replicate.replay_obstacle($1::oid) AS obstacle",
+						 PARAMETERS(integer_to_text(procedure->oid)));
 	role_restore(saved);
 	return rows_text(rows, 0, "obstacle") == NULL;
 }
@@ -165,7 +171,8 @@ call_begin(PlannedStmt **plan, ParamListInfo parameters)
 	ListCell *cell;
 	char *record;
 
-	if (procedure == NULL || has_anonymous_argument(call) || !is_replayable(call->funcid))
+	if (procedure == NULL || has_anonymous_argument(call) ||
+		!is_replayable((Form_pg_proc) GETSTRUCT(procedure)))
 		return NIL;
 	*plan = copyObject(*plan);
 	call = ((CallStmt *) (*plan)->utilityStmt)->funcexpr;

@@ -171,6 +171,10 @@ LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp SET enable_seqscan = o
       JOIN pg_language l ON l.oid = prolang
      WHERE provolatile = 'v' AND lanname NOT IN ('sql', 'plpgsql')
     UNION ALL
+    SELECT format('It may use temporary table %I.', relname)
+      FROM code, replicate.words_of(body) word
+      JOIN pg_class ON (relname, relnamespace) = (word, pg_my_temp_schema())
+    UNION ALL
     SELECT format('It runs code in language %s.', lanname)
       FROM code JOIN pg_proc p ON p.oid = routine JOIN pg_language l ON l.oid = prolang
      WHERE lanname NOT IN ('sql', 'plpgsql')

@@ -73,12 +73,13 @@ LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
                           WHERE (attrelid, a.attnum) = (partrelid, k.attnum)) a ON true
 $$;
 
--- SQL for a partition's rows that needs no partitioned table.
+-- SQL for a partition's rows that needs no partitioned table, and suits a server with more keywords.
 CREATE FUNCTION replicate.partition_scope(leaf oid) RETURNS text
 LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp SET DateStyle = ISO SET IntervalStyle = postgres
-SET TimeZone = UTC SET extra_float_digits = 3 SET standard_conforming_strings = on AS $$
+SET TimeZone = UTC SET extra_float_digits = 3 SET standard_conforming_strings = on
+SET quote_all_identifiers = on AS $$
 DECLARE
-    name CONSTANT text := '(?:"(?:[^"]|"")+"|\w+)';
+    name CONSTANT text := '"(?:[^"]|"")+"';
     scope text := coalesce(pg_get_partition_constraintdef(leaf), 'true');
     test text[];
 BEGIN
@@ -89,7 +90,7 @@ BEGIN
                 'A hash partition''s key must consist of columns of built-in types.')
        FROM replicate.partition_keys(leaf) WHERE strategy = 'h' AND (type < 16384) IS NOT TRUE;
     FOR test IN SELECT regexp_matches(
-        scope, format('(satisfies_hash_partition\(''\d+''::oid, (\d+), (\d+)((?:, %s)+)\))', name), 'g')
+        scope, format('("?satisfies_hash_partition"?\(''\d+''::"?oid"?, (\d+), (\d+)((?:, %s)+)\))', name), 'g')
     LOOP
         scope := replace(scope, test[1], format('(%s %% %s = %s)', replicate.partition_hash(
             ARRAY(SELECT (regexp_matches(test[4], name, 'g'))[1])), test[2], test[3]));
@@ -228,6 +229,21 @@ BEGIN
 END
 $$;
 
+-- Queued rows have an enum's labels as text, which a filter cannot read once one has been renamed.
+CREATE FUNCTION replicate.follow_labels() RETURNS void
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    IF replicate.describe_ddl()::jsonb ->> 'text' ~* '\mrename\s+value\M' THEN
+        PERFORM replicate.mend_articles(publication_id, array_agg(relid)) FROM replicate.published
+          WHERE EXISTS (SELECT FROM regexp_matches((options).filter, ':vartype (\d+)', 'g') m
+                          JOIN pg_type t ON t.oid = m[1]::oid
+                          JOIN pg_enum e ON enumtypid IN (t.oid, t.typelem, t.typbasetype)
+                         WHERE age(e.xmin) <= 0)
+          GROUP BY publication_id;
+    END IF;
+END
+$$;
+
 -- After any DDL, which has touched the given tables.
 CREATE FUNCTION replicate.refresh_settings(tables oid[]) RETURNS void
 LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
@@ -235,6 +251,7 @@ LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
       FROM replicate.article_settings s, replicate.filter_objects((options).filter)
      WHERE (options).filter IS NOT NULL AND (pg_identify_object(class, id, 0)).identity IS NULL
        AND EXISTS (SELECT FROM pg_class WHERE oid = s.relid);
+    SELECT replicate.follow_labels();
 
     WITH followed AS MATERIALIZED (
         SELECT publication_id, relid, replicate.follow_options(s) AS options FROM replicate.article_settings s

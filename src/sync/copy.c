@@ -20,6 +20,7 @@
 
 #define COPY_SLICE_SIZE (256 * 1024)
 #define INSERT_SLICE_SIZE (2 * 1024 * 1024)
+#define CONVERSION_SLICE_SIZE 1024
 #define TIDS_PER_FETCH 1000
 
 /* The published rows of a table: all that pass its filter, or those of them that a query finds. */
@@ -164,42 +165,58 @@ send_rows(Destination *destination, Statement *statement, RowScan *scan)
 	return failure ? failure : pipeline_finish(destination->remote);
 }
 
+/* Is there a character that the encoding lacks?  The text may be too large to convert at once. */
 static bool
-is_convertible(Oid conversion, int encoding, const char *text)
+is_untranslatable(const char *text, int encoding, Oid conversion)
 {
-	int size = (int) strlen(text);
-	int room = size * MAX_CONVERSION_GROWTH + 1;
+	unsigned char converted[CONVERSION_SLICE_SIZE * MAX_CONVERSION_GROWTH + 1];
 
-	return pg_do_encoding_conversion_buf(conversion, GetDatabaseEncoding(), encoding,
-										 (unsigned char *) text, size, palloc(room), room,
-										 true) == size;
+	for (int left = (int) strlen(text), size; left > 0; left -= size, text += size)
+	{
+		size = pg_mbcliplen(text, left, CONVERSION_SLICE_SIZE);
+		if (pg_do_encoding_conversion_buf(conversion, GetDatabaseEncoding(), encoding,
+										  (unsigned char *) text, size, converted,
+										  sizeof(converted), true) < size)
+			return true;
+	}
+	return false;
 }
 
-/* Returns the key of the first row that the subscriber's encoding cannot hold, or NULL. */
-static const char *
-find_untranslatable_row(const Destination *destination, RowScan *scan)
+/* The subscriber's own error would not say which of many rows it is. */
+void
+copy_require_translatable(const Destination *destination, Target *target, Row row)
 {
-	int encoding = pg_char_to_encoding(remote_encoding(destination->remote));
+	const char *name = remote_encoding(destination->remote);
+	int encoding = pg_char_to_encoding(name);
 	Oid conversion = FindDefaultConversionProc(GetDatabaseEncoding(), encoding);
+
+	if (!OidIsValid(conversion) ||
+		!is_untranslatable(row_as_json(target->shape, row, false), encoding, conversion))
+		return;
+	repair_note_place(InvalidXLogRecPtr, &(Change){target, .new_row = row});
+	ereport(
+		ERROR, errcode(ERRCODE_UNTRANSLATABLE_CHARACTER),
+		errmsg(
+			"row %s of table %s has a character with no equivalent in the subscriber's encoding \"%s\"",
+			repair_fault_place.key, target->shape->name, name),
+		errhint("Change the row, or withhold it with replicate.alter_article()."));
+}
+
+static void
+find_untranslatable_row(const Destination *destination, Target *target, RowScan *scan)
+{
 	MemoryContext context =
 		AllocSetContextCreate(CurrentMemoryContext, "row", ALLOCSET_DEFAULT_SIZES);
 	StringInfo row = makeStringInfo();
 	MemoryContext caller = MemoryContextSwitchTo(context);
 
-	while (OidIsValid(conversion) && read_row(scan, row))
+	while (read_row(scan, row))
 	{
-		if (!is_convertible(conversion, encoding,
-							row_as_json(scan->target->shape, row->data, false)))
-		{
-			repair_note_place(InvalidXLogRecPtr,
-							  &(Change){unconstify(Target *, scan->target), .new_row = row->data});
-			break;
-		}
+		copy_require_translatable(destination, target, row->data);
 		resetStringInfo(row);
 		MemoryContextReset(context);
 	}
 	MemoryContextSwitchTo(caller);
-	return repair_fault_place.key;
 }
 
 static void
@@ -209,7 +226,6 @@ copy(Destination *destination, Target *target, Relation relation, Snapshot snaps
 	Statement *statement = statement_for(
 		target, (StatementForm){target->can_copy ? STATEMENT_COPY : STATEMENT_INSERT});
 	RowScan *scan = begin_scan(target, relation, snapshot, condition);
-	const char *key = NULL;
 	RemoteFailure *failure;
 
 	if (!target->can_copy || command_begin_copy(destination, statement, freezes, NULL))
@@ -220,11 +236,9 @@ copy(Destination *destination, Target *target, Relation relation, Snapshot snaps
 	if (failure == NULL)
 		return;
 	if (failure->sqlerrcode == ERRCODE_UNTRANSLATABLE_CHARACTER)
-		key =
-			find_untranslatable_row(destination, begin_scan(target, relation, snapshot, condition));
-	target_raise(target, failure,
-				 key ? psprintf("insert row %s of table %s", key, target->name)
-					 : psprintf("fill table %s", target->name));
+		find_untranslatable_row(destination, target,
+								begin_scan(target, relation, snapshot, condition));
+	target_raise(target, failure, psprintf("fill table %s", target->name));
 }
 
 /* Copies those that meet a condition on "t", in the subscriber's open transaction. */

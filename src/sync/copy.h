@@ -7,6 +7,7 @@
 
 #include "apply/source.h"
 
+extern void copy_require_translatable(const Destination *destination, Target *target, Row row);
 extern void copy_require_empty(Destination *destination, const Target *target);
 extern void copy_rows(Destination *destination, Target *target, Relation relation,
 					  Snapshot snapshot, const char *condition);

@@ -12,6 +12,7 @@
 
 #include "apply/command.h"
 #include "apply/source.h"
+#include "sync/copy.h"
 #include "sync/mismatch.h"
 #include "sync/progress.h"
 
@@ -210,6 +211,10 @@ mismatch_fetch(const Comparison *comparison, Views views, List **suspects, int l
 			break;
 		*suspects = list_delete_last(*suspects);
 	}
+	if (!form.only_reads && comparison->digest.converts_text)
+		foreach(cell, fetch.mismatches)
+			copy_require_translatable(views.destination, fetch.target,
+									  ((Mismatch *) lfirst(cell))->publisher_row);
 	if (command_count(fetch.command) > 0)
 	{
 		command_encode(fetch.command);

@@ -36,65 +36,85 @@ capture_reaches(XLogRecPtr lsn)
 						 TimestampTzPlusMilliseconds(GetCurrentTimestamp(), CAPTURE_PATIENCE_MS));
 }
 
-/* The children of a link's keys at any depth, the deepest first. */
+/* The children of a link's keys at any depth, from the top down. */
 static Rows *
 moves_of(const Subscription *subscription, const JoinLink *link)
 {
 	return catalog_query(
-		"SELECT * FROM replicate.join_moves($1::int, $2::oid, $3::jsonb, $4::jsonb)"
-		" ORDER BY depth DESC",
+		"SELECT * FROM replicate.join_moves($1::int, $2::oid, $3::jsonb, $4::jsonb) ORDER BY depth",
 		PARAMETERS(integer_to_text(subscription->publication), integer_to_text(link->child),
 				   link->has_all_keys ? NULL : psprintf("[%s]", link->keys->data),
 				   subscription->parameters));
 }
 
-/* Removes them from the subscriber, or copies those that a snapshot shows as published. */
+/* Removes one table's from the subscriber.  Given a snapshot, then copies those that it shows. */
 static void
-move(Destination *destination, const Rows *moves, Snapshot snapshot)
+move(Destination *destination, const Rows *moves, int row, Snapshot snapshot)
 {
-	for (int row = 0; row < moves->count; row++)
-	{
-		Oid relid = (Oid) rows_integer(moves, row, "relid");
-		const Route *route = destination_route(destination, relid);
-		Relation relation;
-		Target *target;
+	Oid relid = (Oid) rows_integer(moves, row, "relid");
+	const Route *route = destination_route(destination, relid);
+	Relation relation;
+	Target *target;
 
-		if (route == NULL || !route->is_loaded)
-			continue;
-		relation = table_open(relid, AccessShareLock);
-		destination_finish_or_raise(destination);
-		target = initialize_target(destination, relation);
-		destination_use_planner(destination, PLANNER_ORDINARY);
-		if (snapshot == NULL)
-			owner_run_on(destination, target,
-						 psprintf("DELETE FROM %s t WHERE (%s) AND %s", target->relation,
-								  target_scope(target), rows_text(moves, row, "there")),
-						 NULL);
-		else
-			copy_rows(destination, target, relation, snapshot, rows_text(moves, row, "here"));
-		table_close(relation, NoLock);
-	}
+	if (route == NULL || !route->is_loaded)
+		return;
+	relation = table_open(relid, AccessShareLock);
+	destination_finish_or_raise(destination);
+	target = initialize_target(destination, relation);
+	destination_use_planner(destination, PLANNER_ORDINARY);
+	owner_run_on(destination, target,
+				 psprintf("DELETE FROM %s t WHERE (%s) AND %s", target->relation,
+						  target_scope(target), rows_text(moves, row, "there")),
+				 NULL);
+	if (snapshot != NULL)
+		copy_rows(destination, target, relation, snapshot, rows_text(moves, row, "here"));
+	table_close(relation, NoLock);
 }
 
-/* All go before any come, as they may share a unique value; and two links may cover one row. */
+/*
+ * All go before any come, as they may share a unique value.  The subscriber finds a row through its
+ * parent, so those that have come ahead of theirs are removed only on the way down.
+ */
 static void
 move_children(Destination *destination, Snapshot snapshot)
 {
-	List *links = join_moved_links(destination->joins);
-	List *moves = NIL;
+	List *all_moves = NIL;
 	ListCell *cell;
 
-	foreach(cell, links)
+	foreach(cell, join_moved_links(destination->joins))
 	{
-		moves = lappend(moves, moves_of(destination->subscription, lfirst(cell)));
-		move(destination, llast(moves), NULL);
+		Rows *moves = moves_of(destination->subscription, lfirst(cell));
+
+		for (int row = moves->count - 1; row >= 0; row--)
+			move(destination, moves, row, NULL);
+		all_moves = lappend(all_moves, moves);
 	}
-	foreach(cell, moves)
+	foreach(cell, all_moves)
+		for (int row = 0; row < ((Rows *) lfirst(cell))->count; row++)
+			move(destination, lfirst(cell), row, snapshot);
+}
+
+/* A load that was interrupted has taken the tables at several cuts, so any row may lack its parent.
+ */
+static void
+note_uneven_cuts(Destination *destination, const List *relids)
+{
+	XLogRecPtr earliest = PG_UINT64_MAX;
+	XLogRecPtr latest = InvalidXLogRecPtr;
+	ListCell *cell;
+
+	foreach(cell, relids)
 	{
-		if (foreach_current_index(cell) > 0)
-			move(destination, lfirst(cell), NULL);
-		move(destination, lfirst(cell), snapshot);
+		const Route *route = destination_route(destination, lfirst_oid(cell));
+
+		if (route == NULL || !route->is_loaded || route->cut.lsn <= destination->position.lsn)
+			continue;
+		earliest = Min(earliest, route->cut.lsn);
+		latest = Max(latest, route->cut.lsn);
 	}
+	if (earliest < latest)
+		foreach(cell, relids)
+			join_note_all(destination->joins, lfirst_oid(cell));
 }
 
 /* For a commit before children have moved: has them mended, or only if we do not get to it. */
@@ -135,6 +155,7 @@ deliver_round(Applier *applier, const QueueExtent *extent, const List *relids, S
 	uint64 migrations = applier->migrations;
 
 	destination->joins = join_begin(destination->subscription, snapshot);
+	note_uneven_cuts(destination, relids);
 	begin_holding(destination);
 	MemoryContextSwitchTo(context);
 	while (applier_step(applier, extent))

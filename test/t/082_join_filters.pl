@@ -68,6 +68,10 @@ scenario $servers, 'levels', $schema, sub {
 			"SET CONSTRAINTS ALL DEFERRED; DELETE FROM customer WHERE id = 4;
 			 INSERT INTO customer VALUES (4, 'north')"
 		],
+		[
+			'a grandchild comes ahead of its parent',
+			"INSERT INTO line VALUES (13, 7); $swap WHERE id = 3"
+		],
 		[ 'a parent without a foreign key goes', 'DELETE FROM orders WHERE id = 14' ])
 	{
 		$pub->sql("BEGIN; $case->[1]; COMMIT");
@@ -119,6 +123,27 @@ scenario $servers, 'later', "
 	delivers($pub, $sub, 'a child is added, with other options', %expected);
 	$pub->sql('UPDATE head SET shown = NOT shown');
 	delivers($pub, $sub, 'and follows', %expected);
+};
+
+scenario $servers, 'large', "CREATE EXTENSION citext;
+	CREATE TABLE child (name citext, n int);
+	CREATE TABLE parent (name citext PRIMARY KEY, shown boolean);
+	CREATE INDEX ON child (name);", sub {
+	my ($pub, $sub) = @_;
+	my %expected = (child => 'SELECT child.* FROM child JOIN parent USING (name) WHERE shown');
+
+	add_article($pub, 'parent', row_filter => 'shown');
+	add_article($pub, 'child', join_filter => 'child.name = parent.name');
+	$pub->subscribe($sub);
+	$pub->sync;
+	$pub->sql(
+		"INSERT INTO parent SELECT repeat(md5(g::text), 20), g % 2 = 0 FROM generate_series(1, 5000) g;
+		INSERT INTO child SELECT upper(name), 1 FROM parent");
+	delivers($pub, $sub, "keys match by their type's equality", %expected);
+	$pub->sql('UPDATE parent SET shown = NOT shown');
+	delivers($pub, $sub, 'more parents move than are noted', %expected);
+	$pub->sql("UPDATE parent SET shown = NOT shown WHERE name < '1'");
+	delivers($pub, $sub, 'and then fewer', %expected);
 };
 
 done_testing();

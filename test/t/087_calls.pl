@@ -109,4 +109,39 @@ scenario $servers, 'calls', $schema, sub {
 		'it can be turned off');
 };
 
+scenario $servers, 'rights', q{
+	CREATE ROLE clerk; CREATE ROLE guest; GRANT CREATE ON SCHEMA public TO clerk; SET ROLE clerk;
+	CREATE TABLE item (id int PRIMARY KEY, n int);
+	CREATE TABLE part (id int REFERENCES item ON DELETE CASCADE);
+	CREATE TABLE numbered (id serial PRIMARY KEY);
+	INSERT INTO item VALUES (1, 0), (2, 0), (3, 0); INSERT INTO part VALUES (1), (2);
+	GRANT ALL ON item TO guest;
+	CREATE PROCEDURE remove(victim int) LANGUAGE plpgsql AS $$ BEGIN DELETE FROM item WHERE id = victim; END $$;
+	CREATE PROCEDURE number() BEGIN ATOMIC INSERT INTO numbered DEFAULT VALUES; END;}, sub {
+	my ($pub, $sub) = @_;
+	my %expected = map { $_ => $_ } qw(item part numbered);
+
+	$pub->call('drop_publication', 'p');
+	$pub->publish;
+	alter_article($pub, $_, replicate_execution => 'true') for qw(remove number);
+	$pub->subscribe($sub);
+	$pub->sync;
+	$pub->sql('CALL remove(1); CALL number(); CALL number()');
+	delivers($pub, $sub, "a call's cascades are repeated, and a sequence's values are sent",
+		%expected);
+
+	$sub->sql(
+		q{CREATE OR REPLACE PROCEDURE remove(victim int) LANGUAGE plpgsql
+		AS $$ BEGIN RAISE 'called as %', current_user; END $$});
+	$pub->sql('SET ROLE guest; CALL remove(3)');
+	delivers($pub, $sub, "a caller without the owner's rights sends rows", %expected);
+	$pub->sql('CALL remove(2)');
+	stops_with($pub, qr/called as clerk/, "a call that fails there, as its procedure's owner");
+	$pub->sql(
+		"SELECT replicate.skip_transaction('s', lsn) FROM replicate.pending_transactions('s')");
+	$pub->call('resume_subscription', 's');
+	$pub->call('apply_skipped', 's');
+	delivers($pub, $sub, 'can be skipped and made good', %expected);
+};
+
 done_testing();

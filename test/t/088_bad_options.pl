@@ -129,4 +129,32 @@ scenario $servers, 'failing', $schema, sub {
 	delivers($pub, $sub, 'and so does that one, with another filter', item => 'item WHERE n > 0');
 };
 
+scenario $servers, 'rights', q{
+	CREATE ROLE admin; CREATE ROLE clerk; CREATE ROLE other;
+	CREATE FUNCTION is_shown(int) RETURNS boolean IMMUTABLE RETURN $1 > 0;
+	CREATE TABLE parent (id int PRIMARY KEY); CREATE TABLE child (id int REFERENCES parent);
+	ALTER FUNCTION is_shown OWNER TO admin; ALTER TABLE parent OWNER TO clerk; ALTER TABLE child OWNER TO other;
+	GRANT SELECT ON parent, child TO admin}, sub {
+	my ($pub) = @_;
+	my $join = article_call('add_article', 'child', join_filter => 'parent');
+	my $as_admin = 'GRANT EXECUTE ON ALL FUNCTIONS IN SCHEMA replicate TO admin; SET ROLE admin;';
+
+	fails_with(
+		$pub,
+		$as_admin . article_call('add_article', 'parent', row_filter => 'is_shown(id)'),
+		qr/permission denied for a function/,
+		qr/built-in/,
+		"code that would gain the owner's rights");
+	is($pub->error($as_admin . article_call('add_article', 'parent', row_filter => 'id > 0')),
+		'', 'built-in code');
+	fails_with($pub, $join, qr/cannot read/,
+		qr/SELECT/, "a parent that the child's owner cannot read");
+	$pub->sql("GRANT SELECT ON parent TO other; $join");
+	fails_with(
+		$pub,
+		article_call('alter_article', 'parent', row_filter => 'is_shown(id)'),
+		qr/another owner/,
+		qr/one owner/, "code that would gain the rights of a child's owner");
+};
+
 done_testing();

@@ -11,8 +11,9 @@ CREATE TYPE replicate.layout_column AS (
     attnum int2, name name, type text, type_id text, not_null boolean, is_generated boolean);
 CREATE TYPE replicate.layout_index AS (id oid, name name, is_primary boolean, is_unique boolean, definition text);
 
--- What follows the table's name in CREATE INDEX, or PRIMARY KEY.
-CREATE FUNCTION replicate.copy_index_definition(i pg_catalog.pg_index) RETURNS text LANGUAGE sql STABLE AS $$
+-- What follows the table's name in CREATE INDEX, or PRIMARY KEY.  A subscriber may have more keywords.
+CREATE FUNCTION replicate.copy_index_definition(i pg_catalog.pg_index) RETURNS text
+LANGUAGE sql STABLE SET quote_all_identifiers = on AS $$
     SELECT CASE WHEN i.indisprimary AND i.indimmediate
         THEN (SELECT format('(%s)', string_agg(quote_ident(c), ', '))
                 FROM unnest(replicate.column_names(i.indrelid, (i.indkey::int2[])[:i.indnkeyatts - 1])) c)
