@@ -69,6 +69,32 @@ BEGIN
 END
 $$;
 
+-- kind is 'publication' or 'subscription'.
+CREATE FUNCTION replicate.refuse_dormant(kind text, name text) RETURNS void
+LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
+    SELECT replicate.fail('object_not_in_prerequisite_state', format('%s "%s" is dormant', kind, name), format(
+               'To make this server the publisher, run: SELECT replicate.adopt(); To discard it, run: '
+               'DELETE FROM replicate.dormant_publications WHERE publication = %L;', publication))
+      FROM replicate.dormant_publications
+     WHERE CASE kind WHEN 'publication' THEN publication = name
+           ELSE definition -> 'subscriptions' @> jsonb_build_array(jsonb_build_object('name', name)) END
+$$;
+
+CREATE FUNCTION replicate.guard_dormant_name() RETURNS trigger
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    PERFORM replicate.refuse_dormant(TG_ARGV[0], NEW.name);
+    RETURN NEW;
+END
+$$;
+
+CREATE TRIGGER guard_name BEFORE INSERT ON replicate.publication_settings
+    FOR EACH ROW EXECUTE FUNCTION replicate.guard_dormant_name('publication');
+CREATE TRIGGER guard_name BEFORE INSERT ON replicate.subscription_settings
+    FOR EACH ROW EXECUTE FUNCTION replicate.guard_dormant_name('subscription');
+ALTER TABLE replicate.publication_settings ENABLE ALWAYS TRIGGER guard_name;
+ALTER TABLE replicate.subscription_settings ENABLE ALWAYS TRIGGER guard_name;
+
 CREATE FUNCTION replicate.describe_subscriptions(publication int) RETURNS jsonb
 LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp SET IntervalStyle = postgres AS $$
     SELECT coalesce(jsonb_agg(to_jsonb(v) || jsonb_build_object(
@@ -239,8 +265,6 @@ DECLARE
     name CONSTANT text := definition #>> '{publication, publication}';
     restored int;
 BEGIN
-    PERFORM replicate.fail('duplicate_object', 'there is another of that name', '')
-       FROM replicate.active_publications WHERE publication = name;
     DELETE FROM replicate.fences WHERE publication = name;
     restored := replicate.restore_publication(definition);
     PERFORM replicate.restore_subscription(restored, s)

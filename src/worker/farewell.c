@@ -11,15 +11,6 @@
 #include "apply/position.h"
 #include "worker/process.h"
 
-/* The position of a subscriber that follows another publisher now is not ours to remove. */
-static bool
-is_superseded(Remote *remote, const Rows *dropped)
-{
-	return remote_count(remote_query(
-			   remote, "SELECT FROM replicate.subscriber_positions WHERE token = $1 AND epoch > $2",
-			   PARAMETERS(rows_text(dropped, 0, "token"), rows_text(dropped, 0, "epoch")))) > 0;
-}
-
 static void
 run_farewell(void)
 {
@@ -28,8 +19,7 @@ run_farewell(void)
 
 	if (!catalog_is_installed())
 		return;
-	rows = catalog_query("SELECT d.*, epoch FROM replicate.dropped_subscriptions d,"
-						 " replicate.capture_settings WHERE id = $1::int",
+	rows = catalog_query("SELECT * FROM replicate.dropped_subscriptions WHERE id = $1::int",
 						 PARAMETERS(integer_to_text(my_worker->key.subscription)));
 	if (rows->count == 0)
 		return;
@@ -37,8 +27,6 @@ run_farewell(void)
 	if (!position_tables_exist(remote))
 		return;
 	conflict_fetch_all(remote, rows_text(rows, 0, "token"), rows_text(rows, 0, "name"));
-	if (is_superseded(remote, rows))
-		return;
 	position_forget(remote, rows_text(rows, 0, "token"));
 	position_forget(remote, rows_text(rows, 0, "loader_token"));
 }

@@ -2,6 +2,7 @@
 use strict;
 use warnings FATAL => 'all';
 
+use PostgreSQL::Test::Utils;
 use Replicate::Drift;
 use Replicate::Roles;
 use Replicate::Test;
@@ -123,6 +124,22 @@ $pub->call('drop_publication', 'p');
 ok(takes_writes($pub), 'it goes with the publication');
 $_->sql('DROP EXTENSION replicate') for $pub, $sub;
 
+# Schemas of all kinds, between two databases of one server.
+for my $schema (qw(shop exotic))
+{
+	($pub, $sub) = map { Replicate::Database->create($east, "${schema}_$_") } qw(a b);
+	$pub->sql(slurp_file("test/schemas/$schema.sql") . 'CREATE EXTENSION replicate');
+	$pub->publish;
+	$pub->subscribe($sub);
+	$pub->sync;
+	is( notices($pub, runbook('switchover', ny1 => $pub))
+		  . notices($sub, runbook('switchover', ny1 => $sub)),
+		'',
+		"$schema: there and back");
+	converges($pub, $sub, "$schema: both are equal");
+	$_->sql('DROP EXTENSION replicate') for $pub, $sub;
+}
+
 # What cannot work is refused before any write is.
 ($pub, $sub) = replicated_pair($east, $west, 'refused', $LEDGER);
 my $call = runbook('switchover', ny1 => $pub);
@@ -200,5 +217,15 @@ is($pub->sql("SELECT count(*) FROM replicate.history WHERE event = 'fenced'"),
 is($sub->sql('SELECT count(*) FROM replicate.publications'), 0,
 	'nothing is left on the subscriber');
 converges($pub, $sub, 'and delivery goes on');
+
+my $next = Replicate::Database->create($east, 'next');
+$sub->publish;
+$sub->subscribe($next);
+$sub->sync;
+fails_with(
+	$sub,
+	runbook('switchover', ny1 => $sub),
+	qr/itself replicated to here/,
+	qr/Drop/, 'the middle of a chain');
 
 done_testing();

@@ -164,6 +164,19 @@ $pub->sql(runbook('force'));
 $sub->{node}->start;
 end_scenario('forced', 0);
 
+# A transaction that was writing when the fence came is delivered whole, with its DDL.
+begin_scenario('prepared');
+my $migration =
+  $pub->session('BEGIN; CREATE TABLE late (id int PRIMARY KEY); INSERT INTO late VALUES (1)');
+$sessions[0]->query_safe('COMMIT');
+$pub->wait_for(runbook('state'), 'p|draining|s');
+$migration->query_safe('COMMIT');
+$migration->quit;
+ok($call->finish, 'a switchover waits for DDL');
+release();
+$sub->sql('INSERT INTO late VALUES (2)');
+end_scenario('late DDL', 1);
+
 # The subscriber loses transactions that the publisher has seen it apply.
 begin_scenario('prepared');
 $sub->{node}->backup('prepared');

@@ -42,7 +42,7 @@ my ($pub, $sub) = database_pair(
 my $branch = Replicate::Database->create($subscriber, 'branch');
 $pub->sql(
 	q{
-	SELECT replicate.create_publication('p', schemas => '{public}');
+	SELECT replicate.create_publication('p', schemas => '{public}', min_retention => '1 hour');
 	SELECT replicate.add_article('p', 'count_up', replicate_execution => true);
 	SELECT replicate.create_publication('q', tables => '{}', replicate_ddl => false);
 	SET search_path = "Odd one";
@@ -178,6 +178,11 @@ for my $db ($copy, $restored)
 }
 is($copy->sql('CREATE ROLE nobody; SET ROLE nobody; TABLE replicate.dumped_definitions'),
 	'', 'and are not public');
+fails_with(
+	$copy,
+	"SELECT replicate.create_publication('p')",
+	qr/"p" is dormant/,
+	qr/adopt/, 'their names are taken');
 $copy->sql('DROP FUNCTION "Odd one".is_even');
 fails_with($copy, runbook('adopt'), qr/"q".*is_even/, qr/dormant_publications/,
 	'a filter is never left out');

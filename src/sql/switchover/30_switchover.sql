@@ -64,9 +64,27 @@ LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
              WHERE publication_id = s.publication_id AND state IN ('awaiting', 'replaced')) v(problem)
 $$;
 
+-- What replication writes here passes the fence, and would never reach the new publisher.
+CREATE FUNCTION replicate.require_no_upstream(s replicate.subscription_settings) RETURNS void
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    fed text[] := ARRAY(SELECT replicate.qualified_name(r.relid) FROM pg_subscription_rel,
+                               replicate.descendants(ARRAY[srrelid]) r(relid));
+BEGIN
+    IF to_regclass('replicate.subscriber_tables') IS NOT NULL THEN
+        fed := fed || ARRAY(SELECT target FROM replicate.subscriber_tables);
+    END IF;
+    PERFORM replicate.fail('feature_not_supported',
+                format('cannot reverse subscription "%s": table %s is itself replicated to here', s.name, name),
+                'Drop that subscription, or if it is gone, delete its rows from replicate.subscriber_tables.')
+       FROM unnest(replicate.member_names(s.publication_id)) name WHERE name = ANY (fed);
+END
+$$;
+
 CREATE FUNCTION replicate.require_reversible(s replicate.subscription_settings) RETURNS void
 LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
     SELECT replicate.require_whole_copy(s);
+    SELECT replicate.require_no_upstream(s);
     SELECT replicate.fail('object_not_in_prerequisite_state',
                           format('cannot reverse subscription "%s": %s', s.name, problem), hint)
       FROM replicate.obstacle(s.id) WHERE problem IS NOT NULL;
