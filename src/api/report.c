@@ -47,6 +47,17 @@ describe_troubles(const Worker *worker)
 	return trouble;
 }
 
+/* The loader's wait is shown while the agent has none. */
+static void
+add_loader_wait(MeterReading *reading, int32 subscription)
+{
+	Worker *loader = registry_find((WorkerKey){MyDatabaseId, WORKER_LOADER, subscription});
+
+	if (loader != NULL && reading->waiting_for[0] == '\0')
+		strlcpy(reading->waiting_for, meter_read(&loader->meter).waiting_for,
+				sizeof(reading->waiting_for));
+}
+
 /* An agent that has begun a large transaction early does not know its LSN. */
 static XLogRecPtr
 delivering_until(const MeterReading *reading, XLogRecPtr applied)
@@ -85,6 +96,7 @@ replicate_worker_report(PG_FUNCTION_ARGS)
 		XLogRecPtr queued = pg_atomic_read_u64(&capture->queued_lsn);
 
 		reading = meter_read(&worker->meter);
+		add_loader_wait(&reading, subscription);
 		applied = pg_atomic_read_u64(&worker->agent.applied_lsn);
 		report_add(&report, Int32GetDatum(worker->pid),
 				   worker->pid != 0 && worker->key.kind == key.kind);

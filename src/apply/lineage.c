@@ -7,6 +7,9 @@
  */
 #include "postgres.h"
 
+#include "utils/fmgrprotos.h"
+#include "utils/timestamp.h"
+
 #include "apply/lineage.h"
 #include "apply/position.h"
 
@@ -35,6 +38,19 @@ lineage_is_ours(Destination *destination)
 
 	return catalog_query("SELECT WHERE $1::pg_lsn <= replicate.shared_until($2::jsonb)",
 						 PARAMETERS(remote_text(sent, 0, "lsn"), remote_text(sent, 0, "lineage")))
+			   ->count > 0;
+}
+
+/* A publisher that is restored from a dump has no lineage, but knows when that was taken. */
+bool
+lineage_is_past_dump(const Destination *destination)
+{
+	return catalog_query("SELECT FROM replicate.subscription_settings"
+						 " WHERE id = $1::int AND dumped_at < $2::timestamptz",
+						 PARAMETERS(integer_to_text(destination->subscription->id),
+									DatumGetCString(DirectFunctionCall1(
+										timestamptz_out,
+										TimestampTzGetDatum(destination->position.committed_at)))))
 			   ->count > 0;
 }
 

@@ -10,6 +10,7 @@
 /* These need a position on the subscriber. */
 extern bool lineage_is_current(Destination *destination);
 extern bool lineage_is_ours(Destination *destination);
+extern bool lineage_is_past_dump(const Destination *destination);
 extern void lineage_store(Destination *destination);
 extern void lineage_note_mend(Destination *destination, Oid relid);
 extern void lineage_redo_mends(Destination *destination);

@@ -55,11 +55,12 @@ static const char inspect_tables[] =
 	"  WHERE NOT pg_has_role(o, current_user, 'MEMBER') LIMIT 1) s ON true"
 	" WHERE nspname = 'replicate'";
 
-/* A dump brings its keys after all its rows. */
+/* A dump brings its keys after all its rows.  A restore that has not disturbed us is of other data.
+ */
 static const char inspect_restore[] =
 	"SELECT WHERE (SELECT count(*) FROM pg_constraint WHERE connamespace = to_regnamespace('replicate')"
 	"  AND contype = 'p' AND starts_with(conname, 'subscriber_')) < 5"
-	" OR EXISTS (SELECT FROM pg_stat_activity WHERE datname = current_database()"
+	" OR $1 AND EXISTS (SELECT FROM pg_stat_activity WHERE datname = current_database()"
 	"  AND application_name = 'pg_restore')";
 
 /* A session whose agent has gone can linger until the network tells it. */
@@ -137,7 +138,9 @@ position_load(Destination *destination, bool locks)
 static void
 require_restored(Destination *destination)
 {
-	if (remote_count(remote_query(destination->remote, inspect_restore, NO_PARAMETERS)) > 0)
+	if (remote_count(remote_query(destination->remote, inspect_restore,
+								  PARAMETERS(destination->subscription->has_error ? "t" : "f"))) >
+		0)
 		ereport(ERROR, errcode(ERRCODE_OBJECT_IN_USE),
 				errmsg("the subscriber is being restored, or has no record of any subscription"),
 				errhint("If no restore is under way, run: SELECT replicate.reinitialize(%s);",

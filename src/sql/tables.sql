@@ -130,6 +130,8 @@ CREATE TABLE replicate.subscription_settings (
     loader_token   uuid NOT NULL DEFAULT gen_random_uuid(),
     -- Renewed whenever the subscription starts over
     incarnation    uuid NOT NULL DEFAULT gen_random_uuid(),
+    -- If it comes from a dump: a subscriber with later commits has what the dump lacks.
+    dumped_at      timestamptz,
     -- Under init => 'backup': see recovery/40_seeds.sql
     seed           jsonb,
     -- For the articles up to last_initial_article: 'snapshot', 'nosync', 'trust' or 'again'

@@ -307,6 +307,7 @@ attend(Agent *agent, XLogRecPtr shown)
 	bool can_review = (can_finish || (agent->is_consistent && shown >= agent->articles_read_at)) &&
 					  !agent->is_ready && !agent->has_loader;
 
+	sequences_note_shown(destination, shown);
 	destination->has_conflicts |=
 		requests != pg_atomic_read_u64(&signals->conflict_fetches) ||
 		milliseconds_left(agent->conflicts_fetched_at, CONFLICT_INTERVAL_MS) == 0;

@@ -110,14 +110,19 @@ has_begun(Destination *destination)
 {
 	const Subscription *subscription = destination->subscription;
 
-	if (position_load(destination, false))
-		return lineage_is_current(destination) ? !XLogRecPtrIsInvalid(destination->schema_lsn)
-											   : subscription->has_position;
-	if (subscription->has_position)
-		ereport(ERROR, errcode(ERRCODE_HISTORY_LOST),
-				errmsg("the subscriber has no record of this subscription"),
-				errdetail("It is another database, or was restored from an earlier backup."));
-	return false;
+	if (!position_load(destination, false))
+	{
+		if (subscription->has_position)
+			ereport(ERROR, errcode(ERRCODE_HISTORY_LOST),
+					errmsg("the subscriber has no record of this subscription"),
+					errdetail("It is another database, or was restored from an earlier backup."));
+		return false;
+	}
+	if (lineage_is_current(destination))
+		return !XLogRecPtrIsInvalid(destination->schema_lsn);
+	if (lineage_is_past_dump(destination))
+		report_rewind(subscription);
+	return subscription->has_position;
 }
 
 /* Gives the destination its position and routes. */

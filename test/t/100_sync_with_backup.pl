@@ -61,6 +61,15 @@ $pub->stop_pgbench($load);
 complete_backup();
 catches_up($pub, $sub, 'the next backup lets the rest through');
 
+$pub->sql("SELECT replicate.alter_article('p', 'filler', row_filter => 'id = 1')");
+awaits_backup();
+back_up_until($pub, "SELECT state = 'replicating' FROM replicate.status");
+is($sub->sql('SELECT count(*) FROM filler'),
+	1, 'a table that is loaded later waits in the same way');
+$pub->sql('DELETE FROM filler WHERE id > 1');
+complete_backup();
+$pub->sync;
+
 for my $bad ('NULL', "'FFFF/0'")
 {
 	fails_with(

@@ -116,13 +116,14 @@ my $filtered = start_database($publisher, 'later', 'filtered');
 $pub->subscribe($filtered, name => 'filtered', publication => 'q', init => 'backup');
 $pub->sync('filtered');
 is($filtered->sql('SELECT id FROM branch'), 1, 'a row filter is applied');
+my $late = start_database($publisher, 'base', 'late', settings => [$no_library]);
 my $incomplete = start_database($subscriber, 'later', 'incomplete');
 $pub->subscribe($incomplete, name => 'incomplete', init => 'backup');
 catches_up($pub, $incomplete, "another subscription's skip is not inherited", 'incomplete');
 fails_with(
 	$pub,
 	$pub->subscribe_call(
-		start_database($publisher, 'base', 'early'),
+		$late,
 		name => 'refused',
 		publication => 'q',
 		init => 'backup'),
@@ -136,7 +137,7 @@ is_refused(Replicate::Database->create($subscriber, 'empty'), 'another system',
 	'an empty database');
 fails_with($pub, $pub->subscribe_call($sub, name => 'refused', lsn => $end),
 	'only to init', 'Leave', 'lsn without a backup');
-my $late = start_database($publisher, 'base', 'late', settings => [$no_library]);
+
 fails_with(
 	$pub,
 	$pub->subscribe_call($late, name => 'refused', init => 'backup', lsn => '0/1'),

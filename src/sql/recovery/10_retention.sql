@@ -7,7 +7,8 @@ SELECT st.id, least(coalesce(durable_lsn, '0/0'), loader_lsn) AS needs_from,
            + max_retention AS expires_at
   FROM replicate.subscription_state st JOIN replicate.subscription_settings s USING (id)
   JOIN replicate.publication_settings p ON p.id = s.publication_id,
-       replicate.next_commit_time(coalesce(applied_lsn, durable_lsn, '0/0')) since
+       replicate.worker_report(st.id) w,
+       replicate.next_commit_time(coalesce(w.lsn, applied_lsn, durable_lsn, '0/0')) since
  WHERE p.kind <> 'snapshot' AND expired_at IS NULL;
 
 -- The limit that each subscription is nearest to, its share of that, and how long a warning must stand.

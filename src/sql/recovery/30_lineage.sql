@@ -63,7 +63,8 @@ CREATE FUNCTION replicate.start_over(subscription int, cause text) RETURNS void
 LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
     UPDATE replicate.subscription_settings
        SET init = 'again', last_initial_article = (SELECT coalesce(max(id), 0) FROM replicate.publication_tables),
-           incarnation = DEFAULT, seed = NULL, trusted_head = NULL, trusted_lsn = NULL, trusted_snapshot = NULL
+           incarnation = DEFAULT, seed = NULL, dumped_at = NULL,
+           trusted_head = NULL, trusted_lsn = NULL, trusted_snapshot = NULL
      WHERE id = subscription;
     UPDATE replicate.subscription_state
        SET durable_lsn = NULL, applied_lsn = NULL, loader_lsn = NULL, ready_stamp = NULL, advanced_at = now(),

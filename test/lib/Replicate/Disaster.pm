@@ -70,8 +70,7 @@ sub more_rows
 sub start_load
 {
 	my ($pub) = @_;
-	my $load = $pub->start_pgbench('--rate=200', '--random-seed=' . seed_random(),
-		"--file=$scratch/load.sql");
+	my $load = $pub->start_pgbench('--rate=200', '--random-seed=1', "--file=$scratch/load.sql");
 
 	more_rows($pub);
 	return $load;
