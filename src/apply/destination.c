@@ -11,6 +11,11 @@
 /* They stay prepared on the subscriber until the session ends. */
 #define MOST_FORGOTTEN_STATEMENTS 20000
 
+/* pglz would take most of the time for large values.  What the DBA has chosen stays. */
+static const char prefer_lz4[] =
+	"SELECT set_config(name, 'lz4', false) FROM pg_settings"
+	" WHERE name = 'default_toast_compression' AND source = 'default' AND 'lz4' = ANY (enumvals)";
+
 static const Arguments no_arguments = {0};
 
 /* Returns the table's route, which is made if there is none. */
@@ -63,6 +68,8 @@ destination_connect(Subscription *subscription)
 	destination->subscription = subscription;
 	destination->takes_calls_after = PG_UINT64_MAX;
 	destination_reset_routes(destination);
+
+	pipeline_run(destination->remote, prefer_lz4, NO_PARAMETERS, NULL);
 
 	/* Foreign keys and ordinary triggers have done their work on the publisher. */
 	pipeline_run(destination->remote, "SET session_replication_role = replica", NO_PARAMETERS,

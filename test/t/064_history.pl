@@ -69,7 +69,7 @@ has_recorded('s paused, s resumed', 'a pause');
 $pub->pause_capture;
 $pub->sql($pub->slot_query('pg_drop_replication_slot(slot_name)'));
 $pub->call('resume_capture');
-$pub->wait_for_state('stopped');
+$pub->sync;
 like(detail('gap'), qr/slot/, 'a gap, with its cause');
 
 $pub->call('drop_subscription', 's');
