@@ -45,20 +45,21 @@ typedef struct Destination
 	HTAB *routes;
 	Position position;	   /* as committed there */
 	XLogRecPtr schema_lsn; /* its first copy reflects all DDL up to here; invalid before that */
-	bool takes_ddl;		   /* now, as opposed to after the first copy is complete */
 	XLogRecPtr takes_calls_after; /* it gets the rows of earlier ones */
-	bool is_holding;			  /* what would be transactions are savepoints in one */
-	XLogRecPtr held_from;		  /* the position that has really been committed then */
-	bool has_owner_functions;
-	struct Sequences *sequences; /* NULL if this session does not follow them */
-	struct Joins *joins;		 /* while it is holding */
+	XLogRecPtr held_from;		  /* the position that has really been committed, while holding */
+	struct Sequences *sequences;  /* NULL if this session does not follow them */
+	struct Joins *joins;		  /* while it is holding */
+	List *lent_routes;			  /* those with a loan */
+	int64 revision;				  /* of the position row */
 	uint64 rollbacks;
 	int forgotten_statements;
 	Planner planner;
+
+	bool takes_ddl;	 /* now, as opposed to after the first copy is complete */
+	bool is_holding; /* what would be transactions are savepoints in one */
+	bool has_owner_functions;
 	bool is_reading;		   /* in the transaction of a comparison */
 	bool is_worn;			   /* it has prepared so much that a fresh session is better */
-	List *lent_routes;		   /* those with a loan */
-	int64 revision;			   /* of the position row */
 	bool has_requested_checks; /* of which the manager has not been told */
 	bool has_conflicts;		   /* that have not been fetched yet */
 
