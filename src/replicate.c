@@ -10,6 +10,7 @@
 #include "miscadmin.h"
 #include "utils/guc.h"
 
+#include "api/passwords.h"
 #include "api/recovery.h"
 #include "capture/fence.h"
 #include "catalog/query.h"
@@ -51,6 +52,7 @@ _PG_init(void)
 	registry_request_memory();
 	hooks_install();
 	fence_install();
+	passwords_install_log_hook();
 	if (IsBinaryUpgrade)
 		upgrade_install_check();
 	else

@@ -28,6 +28,19 @@ my $wrong = $sub->dsn . ' user=applier password=barley';
 fails_with($pub, $pub->subscribe_call($wrong), qr/password/, qr/password/, 'a wrong password');
 unlike($pub->error($pub->subscribe_call($wrong)), qr/barley/, 'which the message does not repeat');
 
+# The harness logs all statements, which a server does not by default.
+my $quietly = "SET log_statement = none;\n";
+my $logged = -s $publisher->logfile;
+$pub->error($quietly . $_)
+  for $pub->subscribe_call($wrong), "SELECT replicate.CHECK_SETUP(dns => '$wrong')",
+  "SELECT replicate.alter_subscription('none', dsn => 'postgresql://applier:barley\@/bank')",
+  "DO \$\$ BEGIN PERFORM replicate.create_subscription('s', 'none', '$wrong'); END \$\$",
+  "DO \$\$ BEGIN PERFORM replicate.create_subscription('$wrong'); END \$\$",
+  "SELECT replicate.drop_subscription('unknown')";
+my $log = PostgreSQL::Test::Utils::slurp_file($publisher->logfile, $logged);
+unlike($log, qr/barley/, 'nor does the server log, however the call fails');
+like($log, qr/STATEMENT: .*'unknown'/, 'which still has other statements');
+
 my $fixes = "SELECT fix FROM replicate.check_setup('$dsn') WHERE NOT ok";
 like($pub->sql($fixes), $_, "check_setup has the fix $_")
   for qr/GRANT SET ON PARAMETER session_replication_role/, qr/GRANT CREATE ON DATABASE/;
