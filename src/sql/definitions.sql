@@ -294,9 +294,11 @@ ANALYZE replicate.dumped_definitions;
 SELECT pg_catalog.pg_extension_config_dump('replicate.dumped_definitions',
                                            'WHERE false UNION ALL SELECT replicate.definitions_to_dump()');
 
-CREATE FUNCTION replicate.without_passwords(definition jsonb) RETURNS jsonb LANGUAGE sql IMMUTABLE
+-- Without passwords, and with the time, by which a subscriber is known to have what the dump lacks.
+CREATE FUNCTION replicate.as_dumped(definition jsonb) RETURNS jsonb LANGUAGE sql STABLE
 RETURN definition || jsonb_build_object('subscriptions', ARRAY(
-           SELECT s || jsonb_build_object('dsn', replicate.redact(s ->> 'dsn'))
+           SELECT jsonb_build_object('dumped_at', now()) || s
+                  || jsonb_build_object('dsn', replicate.redact(s ->> 'dsn'))
              FROM jsonb_array_elements(definition -> 'subscriptions') s));
 
 CREATE FUNCTION replicate.definitions_to_dump() RETURNS SETOF jsonb
@@ -315,7 +317,7 @@ BEGIN
     END IF;
     PERFORM set_config('restrict_nonsystem_relation_kind', '', true) WHERE restriction IS NOT NULL;
     RETURN QUERY
-    SELECT replicate.without_passwords(d)
+    SELECT replicate.as_dumped(d)
       FROM (SELECT replicate.describe_publication(p) FROM replicate.publication_settings p
             UNION ALL SELECT definition FROM replicate.dormant_definitions) s(d)
      ORDER BY d #>> '{publication, publication}';

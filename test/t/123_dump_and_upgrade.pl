@@ -162,6 +162,8 @@ $pub->start(qw(pg_dump -U reader -f), "$folder/plain.sql")->finish or die 'pg_du
 $pub->start(qw(pg_dump -Fc --inserts -f), "$folder/custom")->finish or die 'pg_dump failed';
 wait_for_writes($writers);
 stop_writers($writers);
+$pub->sync;
+my $newer = $sub->contents;
 unlike(
 	slurp_file("$folder/plain.sql"),
 	qr/hunter2|COPY replicate\.queue/,
@@ -191,6 +193,9 @@ is(definitions($copy), '', 'the definitions can be discarded');
 
 $restored->sql(runbook('adopt'));
 $restored->sql(runbook('password', de1 => $sub));
+stops_with($restored, qr/restored or rewound/, 'a subscriber that is ahead of the dump');
+is_deeply($sub->contents, $newer, 'keeps its rows');
+$restored->call('reinitialize', $_) for qw(s branch);
 publishes($restored, 'restored');
 $pub->sql("INSERT INTO entry (tag) VALUES ('stray')");
 stops_with($pub, qr/adopted/, 'the original');
