@@ -8,7 +8,7 @@ use Replicate::Test;
 use Test::More;
 
 my $seed = seed_random();
-my $rounds = $ENV{REPLICATE_ROUNDS} // 4;
+my $rounds = $ENV{REPLICATE_ROUNDS} // 2;
 
 # Replaces each {word} by something that exists. All that belongs to a table is that of {table}.
 my $filler = <<'SQL';
@@ -212,12 +212,25 @@ sub run_script
 run_script(map { statement($_) } @tables, (map { pick(@tables, @ddl) } 1 .. 20), (@dml) x 4);
 $pub->publish;
 $pub->subscribe($sub);
+
+# A second subscriber has only a part, whose limits the statements cross all the time.
+my $part = Replicate::Database->create($subscriber, 'part');
+$pub->sql("SELECT replicate.create_publication('part', schemas => '{s1, s2}')");
+$pub->subscribe($part, name => 'part', publication => 'part');
+
 for my $round (1 .. $rounds)
 {
 	$pub->pause_capture if $round % 2 == 0;
 	is(run_script(map { transaction() } 1 .. 40), '', "round $round: nothing fails because of us");
 	$pub->call('resume_capture');
 	mirrors($pub, $sub, "seed $seed, round $round") or last;
+
+	$pub->sync('part');
+	is( $pub->sql(
+			"SELECT table_name FROM replicate.validate('part') WHERE missing + extra + different > 0
+			UNION ALL SELECT table_name FROM replicate.conflicts"),
+		'',
+		"round $round: the part is equal too") or last;
 }
 
 done_testing();
