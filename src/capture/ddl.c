@@ -144,9 +144,19 @@ replaces_definition(const Node *tree)
 		   (IsA(tree, DefineStmt) && ((const DefineStmt *) tree)->replace);
 }
 
+/* These change the names or the text with which rows travel, and lock no table. */
+static bool
+respells_rows(const Node *tree)
+{
+	return (IsA(tree, RenameStmt) && ((const RenameStmt *) tree)->renameType == OBJECT_SCHEMA) ||
+		   (IsA(tree, AlterEnumStmt) && ((const AlterEnumStmt *) tree)->oldVal != NULL) ||
+		   (IsA(tree, AlterTableStmt) && ((const AlterTableStmt *) tree)->objtype == OBJECT_TYPE);
+}
+
 static void
 describe_tree(StringInfo facts, const Node *tree, const char *query, int start, int end)
 {
+	add_flag(facts, "respells_rows", respells_rows(tree));
 	if (IsA(tree, AlterTableStmt))
 	{
 		const AlterTableStmt *alter = (const AlterTableStmt *) tree;

@@ -92,6 +92,24 @@ is($pub->error(skip_call($lsn)), '', 'unless they are skipped too');
 $pub->sql('ALTER TABLE item DROP IF EXISTS unsent');
 resume_and_mend();
 converges($pub, $sub, 'a skipped column that is dropped again');
+
+# The server lets these pass a transaction that has written the table.
+$pub->sql('CREATE TYPE pair AS (e e[]); CREATE SCHEMA app; CREATE TABLE app.nested (p pair)');
+$pub->sql("INSERT INTO app.nested VALUES (ROW('{a}'))");
+for my $ddl (
+	"ALTER TYPE e RENAME VALUE 'a' TO 'b'",
+	'ALTER TYPE pair ADD ATTRIBUTE n int',
+	'ALTER SCHEMA app RENAME TO renamed')
+{
+	my $writer = $pub->session('BEGIN; INSERT INTO app.nested TABLE app.nested');
+	my $migration = $pub->start_sql($ddl);
+
+	$pub->blocked_pid;
+	$writer->query_safe('COMMIT');
+	$writer->quit;
+	$migration->finish;
+	converges($pub, $sub, "$ddl waits for an open transaction");
+}
 $pub->sql('DROP EXTENSION replicate');
 
 # A load waits for this table, which the subscriber has already.

@@ -160,6 +160,22 @@ BEGIN
 END
 $$;
 
+-- Rows that were written with the old name of a schema or label must not commit after the new one.
+CREATE FUNCTION replicate.await_writers_of(key bigint) RETURNS void
+LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
+    WITH RECURSIVE types(type) AS (
+        SELECT oid FROM pg_type
+         WHERE key IN (replicate.script_key('pg_type', oid), replicate.script_key('pg_class', typrelid))
+        UNION
+        SELECT coalesce((SELECT reltype FROM pg_class WHERE oid = objid AND classid = tableoid), objid)
+          FROM types JOIN pg_depend ON (refclassid, refobjid) = ('pg_type'::regclass, type)
+         WHERE classid IN ('pg_type'::regclass, 'pg_class'::regclass))
+    SELECT replicate.lock_tables(ARRAY(
+        SELECT DISTINCT relid FROM replicate.publication_tables JOIN pg_class c ON c.oid = relid
+         WHERE is_captured AND (reltype IN (TABLE types)
+                                OR replicate.script_key('pg_namespace', relnamespace) = key)), 'SHARE')
+$$;
+
 CREATE FUNCTION replicate.follow_ddl() RETURNS event_trigger
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET jit = off AS $$
 DECLARE
@@ -199,6 +215,9 @@ BEGIN
        FROM replicate.publication_tables t JOIN pg_class c ON c.oid = t.relid
       WHERE t.relid = ANY (tables::regclass[]) AND c.relpersistence <> 'p';
     PERFORM replicate.warn_of_partitions(tables);
+    IF event -> 'respells_rows' THEN
+        PERFORM replicate.await_writers_of(commands.objects[1]);
+    END IF;
     PERFORM replicate.publish_ddl(event || jsonb_build_object('tables', tables), tables);
     IF leaves_ddl THEN
         PERFORM replicate.follow_without_ddl(tables, rewritten);
