@@ -75,7 +75,7 @@
 	"  FROM (SELECT string_to_table(coalesce(m[1], 'USAGE CREATE'), ' '), coalesce(m[2], 'SCHEMA'), m[3]" \
 	"   FROM unnest(needs) need, regexp_match(need, '^(?:([A-Z]+) ON ([A-Z]+) )?(.*)') m) n(what, kind, name)" \
 	"  WHERE CASE WHEN what = 'ROWS' THEN" \
-	"    (SELECT relforcerowsecurity FROM pg_class WHERE oid = to_regclass(name))" \
+	"    (SELECT relforcerowsecurity AND relowner = owner FROM pg_class WHERE oid = to_regclass(name))" \
 	"   WHEN what = 'REFERENCES' THEN NOT has_any_column_privilege(owner, to_regclass(name), what)" \
 	"   WHEN kind = 'TABLE' THEN NOT has_table_privilege(owner, to_regclass(name), what)" \
 	"   ELSE NOT has_schema_privilege(owner, to_regnamespace(name), what)" \

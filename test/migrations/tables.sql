@@ -160,9 +160,11 @@ CREATE FUNCTION secret(int) RETURNS int IMMUTABLE RETURN $1;
 REVOKE ALL ON TYPE private FROM PUBLIC; REVOKE ALL ON FUNCTION secret FROM PUBLIC;
 ALTER TABLE t ADD r float8 DEFAULT random();
 ALTER TABLE u ALTER id TYPE bigint;
-ALTER TABLE u ADD p private, ADD CHECK (secret(id::int) > 0);
 ALTER TABLE u ADD s int DEFAULT secret(1);
+ALTER TABLE u ADD CHECK (secret(id::int) > 0);
 CREATE TABLE heir () INHERITS (u);
+GRANT EXECUTE ON FUNCTION secret TO bob;
+ALTER TABLE u ADD p private;
 UPDATE u SET v = 'changed', p = 1;
 
 -- @case DDL from triggers, and from a procedure that commits
