@@ -53,7 +53,8 @@ BEGIN
         AND EXISTS (SELECT FROM replicate.subscription_settings WHERE publication_id = publication)
     THEN
         PERFORM replicate.fail('feature_not_supported',
-            format('cannot give or take the column list of table %s, which has partitions or children', table_id),
+            format('cannot give or take the column list of table %s, which has partitions or children',
+                   table_id),
             'Give it another target in the same call.');
     END IF;
     DELETE FROM replicate.article_layouts WHERE publication_id = publication AND relid = ANY (tables);
@@ -64,7 +65,8 @@ BEGIN
                                                 'new', coalesce(l.layout, whole)))
               FROM unnest(tables) t(relid)
               LEFT JOIN replicate.article_layouts l ON (l.publication_id, l.relid) = (publication, t.relid),
-                   replicate.copy_layout(t.relid, NULL, NULL) whole, LATERAL (SELECT before -> t.relid::text) b(was)
+                   replicate.copy_layout(t.relid, NULL, NULL) whole,
+                   LATERAL (SELECT before -> t.relid::text) b(was)
              WHERE NOT (is_moved AND t.relid = table_id) AND was IS DISTINCT FROM l.layout);
 END
 $$;
@@ -115,7 +117,8 @@ DECLARE
 BEGIN
     PERFORM replicate.store_options(p.id, table_id, o);
     PERFORM replicate.require_sound_joins(p.id);
-    UPDATE replicate.publication_settings s SET tables = s.tables || table_id WHERE id = p.id RETURNING * INTO p;
+    UPDATE replicate.publication_settings s SET tables = s.tables || table_id WHERE id = p.id
+    RETURNING * INTO p;
     PERFORM replicate.admit_tables(p, ARRAY[table_id], init);
     PERFORM replicate.require_sound_articles(p.id);
     PERFORM replicate.record_objects(p.id, replicate.copy_needs(relid, new))
@@ -297,7 +300,8 @@ BEGIN
     PERFORM replicate.refuse_option(format('%s is no procedure', label), 'Leave replicate_execution out.')
       WHERE replicate_execution;
     table_id := replicate.find_table(object, search_path);
-    SELECT (options).* INTO old FROM replicate.article_settings WHERE (publication_id, relid) = (p.id, table_id);
+    SELECT (options).* INTO old FROM replicate.article_settings
+     WHERE (publication_id, relid) = (p.id, table_id);
     new := replicate.parse_options(old, table_id, columns, row_filter, target, join_filter,
                                    on_insert, on_update, on_delete, search_path);
     IF membership IS NULL THEN
@@ -326,8 +330,9 @@ CREATE FUNCTION replicate.alter_article(
     on_delete text DEFAULT NULL, replicate_execution boolean DEFAULT NULL, join_filter text DEFAULT NULL,
     search_path name[] DEFAULT current_schemas(true))
 RETURNS void LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
-    SELECT replicate.define_article(publication, object, false, columns, row_filter, target, 'snapshot', on_insert,
-                                    on_update, on_delete, replicate_execution, join_filter, search_path)
+    SELECT replicate.define_article(publication, object, false, columns, row_filter, target, 'snapshot',
+                                    on_insert, on_update, on_delete, replicate_execution, join_filter,
+                                    search_path)
 $$;
 COMMENT ON FUNCTION replicate.alter_article IS
     'Changes the options that are given; an empty value removes one. Subscribers get only the difference.';

@@ -135,7 +135,8 @@ LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
                format('the column list of table %s lacks %s column "%s"', s.relid::regclass, what, name),
                'Add it to columns.')
       FROM needed
-     WHERE (s.options).columns IS NOT NULL AND name <> ALL (replicate.column_names(s.relid, (s.options).columns))
+     WHERE (s.options).columns IS NOT NULL
+       AND name <> ALL (replicate.column_names(s.relid, (s.options).columns))
 $$;
 
 CREATE FUNCTION replicate.require_sound_joins(publication int) RETURNS void
@@ -176,11 +177,12 @@ DECLARE
     query CONSTANT text := 'SELECT encoding AS h, concat_ws('' '', encoding, datcollate,'
         ' to_jsonb(d) ->> ''daticulocale'', to_jsonb(d) ->> ''datlocale'') AS r'
         ' FROM pg_database d WHERE datname = current_database()';
-    s replicate.subscription_settings := (SELECT s FROM replicate.subscription_settings s WHERE id = subscription);
+    s replicate.subscription_settings;
     merged record;
     here jsonb;
     there jsonb;
 BEGIN
+    SELECT * INTO s FROM replicate.subscription_settings WHERE id = subscription;
     FOR merged IN SELECT DISTINCT copy_of, strategy::text
                     FROM replicate.published, replicate.partition_keys(relid)
                    WHERE publication_id = s.publication_id AND (options).scope IS NOT NULL
@@ -210,7 +212,7 @@ BEGIN
       WHERE publication_id = publication AND (options).columns IS NOT NULL;
     PERFORM replicate.require_sound_joins(publication), replicate.require_own_targets(publication);
     PERFORM replicate.refuse_option(
-                format('the calls of procedure %s cannot be replicated in a publication whose tables have options',
+                format('the calls of procedure %s cannot be replicated where tables have options',
                        objid::regprocedure),
                 'A call could not respect them.  Use a publication of its own.')
        FROM replicate.publication_objects WHERE publication_id = publication AND replicates_execution;

@@ -37,7 +37,8 @@ LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
                  format(E'UPDATE %s t SET %s\n     WHERE %s;', article.target,
                         string_agg(format('%1$s = new_row.%1$s', name), ', '), condition),
                  format('DELETE FROM %s t WHERE %s;', article.target, condition), bool_and(is_settable)
-            FROM replicate.template_columns(article) WHERE is_written) s(inserting, updating, deleting, can_update)
+            FROM replicate.template_columns(article) WHERE is_written
+      ) s(inserting, updating, deleting, can_update)
 $$;
 
 -- A routine that an article names keeps that name.  The others are named after table and operation.

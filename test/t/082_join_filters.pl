@@ -101,6 +101,40 @@ scenario $servers, 'levels', $schema, sub {
 	delivers($pub, $sub, 'no join filter', family('north'), line => 'line');
 };
 
+scenario $servers, 'interrupted', $schema, sub {
+	my ($pub, $sub) = @_;
+
+	add_article($pub, 'customer', row_filter => "region = 'north'");
+	add_article($pub, 'orders', join_filter => 'customer');
+	add_article($pub, 'line', join_filter => 'line.orders = orders.id');
+	$sub->sql($pub->call('script_publication', 'p'));
+	my %locks = map { $_ => $sub->session("BEGIN; LOCK $_ IN SHARE MODE") } qw(line_1 line_2);
+	my $waiting = 'SELECT min(relation::regclass::text) FROM pg_locks WHERE NOT granted';
+
+	$pub->subscribe($sub);
+	my $first = wait_until('the copy of a partition', sub { $sub->sql($waiting) });
+	$pub->sql('INSERT INTO orders VALUES (30, 1); INSERT INTO line VALUES (30, 1), (30, 2)');
+	$pub->sql('SELECT pg_terminate_backend(' . $pub->worker_pid('agent') . ', 60000)');
+	delete($locks{$first})->quit;
+	$sub->wait_for($waiting, keys %locks);
+	$pub->sql("$swap WHERE id = 1");
+	$_->quit for values %locks;
+	delivers($pub, $sub, 'a first copy at two cuts', family('north'));
+
+	$pub->call('drop_subscription', 's');
+	$pub->sql($swap);
+	$pub->subscribe($sub, init => 'nosync');
+	delivers($pub, $sub, 'nosync mends by the filters', family('north'));
+	my $published = $sub->sql('SELECT count(*) FROM line');
+	$sub->sql('DELETE FROM line');
+	is($pub->sql("SELECT count(*) FROM replicate.diff('s', 'line')"),
+		$published, 'diff goes by them too');
+	my $withheld = $pub->sql("SELECT count(*) - $published FROM line");
+	resync($pub, "direction => 'to_publisher'", 'remove => true');
+	is($pub->sql('SELECT count(*) FROM line'),
+		$withheld, 'and a resync to the publisher spares withheld rows');
+};
+
 scenario $servers, 'later', "
 	CREATE TABLE head (a int, b text, shown boolean, PRIMARY KEY (a, b));
 	CREATE TABLE part (id int PRIMARY KEY, x bigint, y text, hidden int);

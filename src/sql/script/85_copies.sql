@@ -9,7 +9,8 @@
 -- type_id tells a type that has been renamed from another.
 CREATE TYPE replicate.layout_column AS (
     attnum int2, name name, type text, type_id text, not_null boolean, is_generated boolean);
-CREATE TYPE replicate.layout_index AS (id oid, name name, is_primary boolean, is_unique boolean, definition text);
+CREATE TYPE replicate.layout_index AS (
+    id oid, name name, is_primary boolean, is_unique boolean, definition text);
 
 -- What follows the table's name in CREATE INDEX, or PRIMARY KEY.  A subscriber may have more keywords.
 CREATE FUNCTION replicate.copy_index_definition(i pg_catalog.pg_index) RETURNS text
@@ -102,10 +103,12 @@ LANGUAGE sql STABLE AS $$
            quote_ident(o.name) old_name, quote_ident(n.name) new_name,
            LATERAL (SELECT CASE WHEN o.name IS NULL THEN replicate.missing_value(table_id, n.name) END) m(missing),
            LATERAL (VALUES
-               (0, o.is_generated AND NOT n.is_generated, format('ALTER %s DROP EXPRESSION IF EXISTS', old_name)),
+               (0, o.is_generated AND NOT n.is_generated,
+                   format('ALTER %s DROP EXPRESSION IF EXISTS', old_name)),
                (1, n.name IS NULL, format('DROP COLUMN IF EXISTS %s CASCADE', old_name)),
                (2, o.name <> n.name, format('RENAME %s TO %s', old_name, new_name)),
-               (3, o.type_id <> n.type_id, format('ALTER %1$s TYPE %2$s USING %1$s::text::%2$s', new_name, n.type)),
+               (3, o.type_id <> n.type_id,
+                   format('ALTER %1$s TYPE %2$s USING %1$s::text::%2$s', new_name, n.type)),
                (4, o.not_null AND NOT n.not_null, format('ALTER %s DROP NOT NULL', new_name)),
                (5, o.name IS NULL,
                    format('ADD COLUMN IF NOT EXISTS %s %s%s', new_name, n.type, ' DEFAULT ' || missing)),
