@@ -15,6 +15,7 @@ DECLARE
 BEGIN
     SELECT * INTO publication FROM replicate.publication_settings p WHERE p.name = find_publication.name;
     IF NOT FOUND THEN
+        PERFORM replicate.refuse_dormant('publication', name);
         PERFORM replicate.fail('undefined_object', format('publication "%s" does not exist', name),
                                'The publications are listed in replicate.publications.');
     END IF;

@@ -7,6 +7,7 @@ DECLARE
 BEGIN
     SELECT * INTO subscription FROM replicate.subscription_settings s WHERE s.name = find_subscription.name;
     IF NOT FOUND THEN
+        PERFORM replicate.refuse_dormant('subscription', name);
         PERFORM replicate.fail('undefined_object', format('subscription "%s" does not exist', name),
                                'The subscriptions are listed in replicate.subscriptions.');
     END IF;

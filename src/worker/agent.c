@@ -5,7 +5,7 @@
  * It asks the subscriber where it stands, initializes it if need be, and delivers the queue.  On
  * any error, and when the publication's tables change, it exits and a fresh agent starts over.  A
  * gap in the queue has the subscription start over.  Any other error that will not pass by itself
- *stops the subscription until it is resumed.
+ * stops the subscription until it is resumed.
  */
 #include "postgres.h"
 
