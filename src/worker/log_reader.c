@@ -18,6 +18,7 @@
 
 #include "capture/channel.h"
 #include "capture/plugin.h"
+#include "capture/savepoints.h"
 #include "capture/slot.h"
 #include "catalog/query.h"
 #include "compat.h"
@@ -191,6 +192,7 @@ run_log_reader(void)
 		if (XLogReadRecord(decoding->reader, &fault) == NULL)
 			elog(ERROR, "could not read WAL for decoding: %s", fault ? fault : "no record");
 		await_standbys(decoding->reader->EndRecPtr);
+		savepoints_forget_rolled_back(decoding);
 		LogicalDecodingProcessRecord(decoding, decoding->reader);
 		decoded_lsn = decoding->reader->EndRecPtr;
 		CHECK_FOR_INTERRUPTS();
