@@ -7,11 +7,13 @@
  */
 #include "postgres.h"
 
-#include "utils/fmgrprotos.h"
+#include "miscadmin.h"
+#include "utils/builtins.h"
 #include "utils/timestamp.h"
 
 #include "apply/lineage.h"
 #include "apply/position.h"
+#include "queue/reader.h"
 
 /* Was the position taken since the subscription last started over? */
 bool
@@ -41,6 +43,24 @@ lineage_is_ours(Destination *destination)
 			   ->count > 0;
 }
 
+/* A worker's error gets its command when it is recorded. */
+void
+lineage_report_rewind(const Subscription *subscription)
+{
+	const char *name = quote_literal_cstr(subscription->name);
+
+	ereport(
+		ERROR, errcode(ERRCODE_PUBLISHER_REWOUND),
+		errmsg("the subscriber has transactions that this publisher does not"),
+		errdetail("The publisher has been restored or rewound since it sent them."),
+		errhint(
+			"To list the rows: SELECT * FROM replicate.diff(%s, 'TABLE');\n"
+			"To bring them back: SELECT * FROM replicate.resync(%s, direction => 'to_publisher');\n"
+			"Then go on, discarding what still differs on the subscriber:%s",
+			name, name,
+			IsBackgroundWorker ? "" : psprintf(" SELECT replicate.reinitialize(%s);", name)));
+}
+
 /* A publisher that is restored from a dump has no lineage, but knows when that was taken. */
 bool
 lineage_is_past_dump(const Destination *destination)
@@ -64,6 +84,27 @@ lineage_store(Destination *destination)
 		destination->remote,
 		"UPDATE replicate.subscriber_positions SET lineage = $2 WHERE token = $1 AND lineage <> $2",
 		PARAMETERS(subscription->token, subscription->lineage));
+}
+
+/* A refresh overwrites all, so it first makes sure that the last one has not been lost here. */
+void
+lineage_begin_refresh(Destination *destination, XLogRecPtr lsn)
+{
+	const Subscription *subscription = destination->subscription;
+	bool starts_over = !lineage_is_current(destination) &&
+					   catalog_query("SELECT FROM replicate.subscription_state"
+									 " WHERE id = $1::int AND ready_stamp IS NULL",
+									 PARAMETERS(integer_to_text(subscription->id)))
+							   ->count > 0;
+
+	if (starts_over ? lineage_is_past_dump(destination) : !lineage_is_ours(destination))
+		lineage_report_rewind(subscription);
+	remote_query(
+		destination->remote,
+		"UPDATE replicate.subscriber_positions SET lsn = $2, lineage = $3, incarnation = $4,"
+		" committed_at = $5 WHERE token = $1",
+		PARAMETERS(subscription->token, lsn_to_text(lsn), subscription->lineage,
+				   subscription->incarnation, timestamptz_to_str(GetCurrentTimestamp())));
 }
 
 static void

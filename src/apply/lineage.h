@@ -7,11 +7,14 @@
 
 #include "apply/destination.h"
 
+pg_noreturn extern void lineage_report_rewind(const Subscription *subscription);
+
 /* These need a position on the subscriber. */
 extern bool lineage_is_current(Destination *destination);
 extern bool lineage_is_ours(Destination *destination);
 extern bool lineage_is_past_dump(const Destination *destination);
 extern void lineage_store(Destination *destination);
+extern void lineage_begin_refresh(Destination *destination, XLogRecPtr lsn);
 extern void lineage_note_mend(Destination *destination, Oid relid);
 extern void lineage_redo_mends(Destination *destination);
 

@@ -3,9 +3,9 @@
  *	  Keeps DDL that a savepoint has rolled back from misleading the decoder.
  *
  * The reorder buffer notes by its address which command has written each catalog row, and keeps
- *that when the subtransaction aborts.  If the page is pruned and the same transaction uses the
- *address again, the new row is taken for the old one.  Decoding then fails at that commit, for
- *ever. Only the newest minor releases of the server clean up by themselves.
+ * that when the subtransaction aborts.  If the page is pruned and the same transaction uses the
+ * address again, the new row is taken for the old one.  Decoding then fails at that commit, for
+ * ever.  Only the newest minor releases of the server clean up by themselves.
  */
 #include "postgres.h"
 

@@ -14,6 +14,7 @@
 #include "utils/timestamp.h"
 
 #include "apply/conflict.h"
+#include "apply/lineage.h"
 #include "apply/owner.h"
 #include "apply/position.h"
 #include "apply/sequences.h"
@@ -186,6 +187,7 @@ refresh_in_transaction(Subscription *subscription)
 	Destination *destination = refresh.destination;
 	TimestampTz as_of;
 	Rows *script;
+	Cut cut;
 
 	position_claim(destination);
 	if (!position_load(destination, false))
@@ -194,7 +196,7 @@ refresh_in_transaction(Subscription *subscription)
 	progress_set_phase("reading the schema", "");
 	cut_freeze_schema(subscription);
 	as_of = GetCurrentTimestamp();
-	refresh.snapshot = cut_take(&(Cut){0});
+	refresh.snapshot = cut_take(&cut);
 	script = catalog_query(
 		"SELECT *, dense_rank() OVER (ORDER BY guard COLLATE \"C\") - 1 AS guard_number"
 		" FROM replicate.refresh_steps($1::int, $2::int, $3::bool) ORDER BY ordinal",
@@ -202,6 +204,7 @@ refresh_in_transaction(Subscription *subscription)
 				   integer_to_text(remote_version(destination->remote)),
 				   subscription->replicates_ddl ? "t" : "f"));
 	cut_allow_ddl();
+	lineage_begin_refresh(destination, cut.lsn);
 
 	PushActiveSnapshot(refresh.snapshot);
 	transfer(&refresh, script);
@@ -227,6 +230,9 @@ refresh_subscriber(int32 id, bool only_if_due)
 
 	settings_push((Setting[]){{"row_security", "off"}, {NULL}});
 	catalog_query("SELECT replicate.begin_refresh($1::int)", PARAMETERS(integer_to_text(id)));
+
+	/* A session can be quicker than the manager. */
+	catalog_query("SELECT replicate.note_run()", NO_PARAMETERS);
 	subscription = subscription_load(id);
 	if (subscription != NULL && (subscription->is_runnable || !only_if_due))
 	{

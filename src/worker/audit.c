@@ -321,10 +321,10 @@ audit_tables(Audit *audit, AuditVisitor visit, void *argument)
 
 	/* The first copy, or a backlog, is not waited for under any lock. */
 	audit->subscription = load_subscription(request->subscription);
-	if (audit->subscription->is_snapshot)
-		await_refresh(request->subscription, 0, DT_NOEND);
-	else
+	if (!audit->subscription->is_snapshot)
 		await_delivery(request->subscription, GetXLogInsertEndRecPtr(), InvalidOid);
+	else if (!audit->subscription->is_rewound)
+		await_refresh(request->subscription, 0, DT_NOEND);
 	audit->subscription = load_subscription(request->subscription);
 	audit->is_unaligned = audit->subscription->is_snapshot || accepts_rewind(audit);
 	audit->reader = connect_to_subscriber(audit, time_zone);

@@ -9,7 +9,6 @@
 #include "postgres.h"
 
 #include "access/xlog.h"
-#include "utils/builtins.h"
 
 #include "apply/lineage.h"
 #include "apply/position.h"
@@ -19,22 +18,6 @@
 #include "worker/await.h"
 #include "worker/establish.h"
 
-pg_noreturn static void
-report_rewind(const Subscription *subscription)
-{
-	const char *name = quote_literal_cstr(subscription->name);
-
-	ereport(
-		ERROR, errcode(ERRCODE_PUBLISHER_REWOUND),
-		errmsg("the subscriber has transactions that this publisher does not"),
-		errdetail("The publisher has been restored or rewound since it sent them."),
-		errhint(
-			"To list the rows: SELECT * FROM replicate.diff(%s, 'TABLE');\n"
-			"To bring them back: SELECT * FROM replicate.resync(%s, direction => 'to_publisher');\n"
-			"Then go on, discarding what still differs on the subscriber:",
-			name, name));
-}
-
 /* Raises an error unless the queue goes on from the position, which has been loaded. */
 void
 establish_history(Destination *destination)
@@ -42,7 +25,7 @@ establish_history(Destination *destination)
 	PositionVerdict verdict;
 
 	if (!lineage_is_ours(destination))
-		report_rewind(destination->subscription);
+		lineage_report_rewind(destination->subscription);
 
 	/* A crash can take the newest rows from the queue; decoding brings them back. */
 	await_queued(destination, destination->position.lsn);
@@ -50,7 +33,7 @@ establish_history(Destination *destination)
 	if (verdict == POSITION_LOST)
 		queue_report_gap();
 	if (verdict != POSITION_IN_QUEUE)
-		report_rewind(destination->subscription);
+		lineage_report_rewind(destination->subscription);
 	if (!lineage_is_current(destination))
 		ereport(
 			ERROR, errcode(ERRCODE_QUEUE_GAP),
@@ -121,7 +104,7 @@ has_begun(Destination *destination)
 	if (lineage_is_current(destination))
 		return !XLogRecPtrIsInvalid(destination->schema_lsn);
 	if (lineage_is_past_dump(destination))
-		report_rewind(subscription);
+		lineage_report_rewind(subscription);
 	return subscription->has_position;
 }
 
