@@ -4,6 +4,7 @@
  */
 #include "postgres.h"
 
+#include "miscadmin.h"
 #include "utils/timestamp.h"
 
 #include "api/api.h"
@@ -17,6 +18,7 @@ Datum
 replicate_refresh_now(PG_FUNCTION_ARGS)
 {
 	api_require_internal_call();
+	PreventCommandIfReadOnly("synchronize()");
 	audit_refresh(PG_GETARG_INT32(0));
 	PG_RETURN_VOID();
 }

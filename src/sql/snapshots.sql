@@ -15,6 +15,10 @@ BEGIN
     ELSIF s.paused THEN
         PERFORM replicate.fail('object_not_in_prerequisite_state', format('subscription "%s" is paused', s.name),
                                format('Run: SELECT replicate.resume_subscription(%L);', s.name));
+    ELSIF current_setting('transaction_isolation') IN ('repeatable read', 'serializable') THEN
+        -- An old snapshot of the catalogs would take back what a later refresh has done to the schema.
+        PERFORM replicate.fail('invalid_transaction_state', 'a refresh cannot run under a transaction''s snapshot',
+                               'Call it after BEGIN ISOLATION LEVEL READ COMMITTED.');
     END IF;
     PERFORM replicate.require_original();
     PERFORM replicate.require_readable(p);
@@ -30,10 +34,17 @@ COMMENT ON FUNCTION replicate.synchronize IS 'Refreshes the subscriber of a snap
 CREATE FUNCTION replicate.begin_refresh(subscription int) RETURNS void LANGUAGE sql
     RETURN replicate.lock_direction(subscription, backwards => true);
 
-CREATE FUNCTION replicate.note_refresh(subscription int, stamp bigint, as_of timestamptz, rows bigint) RETURNS void
+-- A refresh that began under other parameters, or before reinitialize(), leaves the next one due.
+CREATE FUNCTION replicate.note_refresh(
+    subscription int, incarnation uuid, parameters jsonb, stamp bigint, as_of timestamptz, rows bigint)
+RETURNS void
 LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
+    SELECT FROM replicate.subscription_state WHERE id = subscription FOR NO KEY UPDATE;
     SELECT replicate.clear_error(subscription);
-    UPDATE replicate.subscription_state SET ready_stamp = stamp, refreshed_at = as_of WHERE id = subscription;
+    UPDATE replicate.subscription_state st SET ready_stamp = stamp, refreshed_at = as_of, mend_cause = NULL
+      FROM replicate.subscription_settings s
+     WHERE st.id = subscription AND s.id = subscription AND s.incarnation = note_refresh.incarnation
+       AND s.parameters IS NOT DISTINCT FROM note_refresh.parameters;
     SELECT replicate.log_event(name, 'refreshed', format('%s rows', rows))
       FROM replicate.subscription_settings WHERE id = subscription AND rows > 0;
 $$;

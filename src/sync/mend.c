@@ -147,16 +147,19 @@ add_blockers(MendBatch *batch, const char *index)
 	return list_length(batch->mismatches) > known;
 }
 
+/* Replacing rows would go around an apply routine, and hide its error. */
 static RemoteFailure *
 write_batch(MendBatch *batch)
 {
+	bool may_replace = !batch->mend->is_delivery ||
+					   target_routine(batch->target, OPERATION_UPDATE)->invocation == NULL;
 	RemoteFailure *failure = try_writing(batch, false);
 
-	if (failure != NULL)
+	if (failure != NULL && may_replace)
 		failure = try_writing(batch, true);
 	while (failure != NULL && failure->constraint != NULL && batch->target->has_unique_key &&
 		   add_blockers(batch, failure->constraint))
-		failure = try_writing(batch, true);
+		failure = try_writing(batch, may_replace);
 	return failure;
 }
 

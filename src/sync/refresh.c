@@ -2,8 +2,9 @@
  * refresh.c
  *	  Refreshes the subscriber of a snapshot publication.
  *
- * All tables are read in one snapshot and compared with the subscriber's, which gets what differs
- *in one transaction.  Only a first copy into new tables commits as it goes, to be as fast as any.
+ * All tables are read in one snapshot and compared with the subscriber's, which gets what
+ * differs in one transaction.  Only a first copy into new tables commits as it goes, to be as fast
+ * as any.
  */
 #include "postgres.h"
 
@@ -33,8 +34,9 @@ typedef struct Refresh
 {
 	Destination *destination;
 	Snapshot snapshot;
-	Route *route; /* of the table at hand */
-	int64 rows;	  /* that have been mended */
+	char *baseline; /* the schema as of the last refresh, or NULL */
+	Route *route;	/* of the table at hand */
+	int64 rows;		/* that have been mended */
 } Refresh;
 
 /* The comparison shares the writer's transaction, so as to see the columns that it has added. */
@@ -146,10 +148,8 @@ transfer(Refresh *refresh, const Rows *script)
 {
 	Destination *destination = refresh->destination;
 	const Subscription *subscription = destination->subscription;
-	bool is_atomic = take_routes(destination);
+	bool is_atomic = take_routes(destination) || refresh->baseline != NULL;
 	bool aligns = is_atomic && subscription->replicates_ddl;
-
-	schema_run(destination, SCHEMA_DEFINE);
 
 	if (aligns)
 		schema_align_types(destination);
@@ -160,6 +160,7 @@ transfer(Refresh *refresh, const Rows *script)
 					 initialize_unplanned_articles(destination, subscription->articles));
 	destination_begin(destination);
 	schema_plan(destination, script);
+	schema_forget_old_baseline(destination);
 	destination_commit(destination);
 	schema_run(destination, SCHEMA_DEFINE);
 	if (aligns)
@@ -167,8 +168,8 @@ transfer(Refresh *refresh, const Rows *script)
 
 	refresh_tables(refresh);
 	schema_run(destination, SCHEMA_INDEX);
-	schema_forget_undo(destination);
 	schema_run(destination, SCHEMA_FINISH);
+	schema_forget_undo(destination);
 	sequences_attach(destination);
 	sequences_follow_all(destination);
 	if (is_atomic)
@@ -178,6 +179,20 @@ transfer(Refresh *refresh, const Rows *script)
 		destination_release(destination);
 	}
 	position_make_durable(destination);
+}
+
+/* Only a first copy can leave steps behind, and the schema may have changed since it planned them.
+ */
+static void
+undo_unfinished_copy(Destination *destination)
+{
+	if (!schema_has_steps(destination))
+		return;
+	schema_run(destination, SCHEMA_DEFINE);
+	schema_run(destination, SCHEMA_UNDO);
+	destination_begin(destination);
+	position_give_up(destination, destination->subscription->token);
+	destination_commit(destination);
 }
 
 static void
@@ -192,6 +207,8 @@ refresh_in_transaction(Subscription *subscription)
 	position_claim(destination);
 	if (!position_load(destination, false))
 		position_reset(destination, &(Position){0});
+	undo_unfinished_copy(destination);
+	refresh.baseline = schema_baseline(destination);
 
 	progress_set_phase("reading the schema", "");
 	cut_freeze_schema(subscription);
@@ -199,10 +216,10 @@ refresh_in_transaction(Subscription *subscription)
 	refresh.snapshot = cut_take(&cut);
 	script = catalog_query(
 		"SELECT *, dense_rank() OVER (ORDER BY guard COLLATE \"C\") - 1 AS guard_number"
-		" FROM replicate.refresh_steps($1::int, $2::int, $3::bool) ORDER BY ordinal",
+		" FROM replicate.refresh_steps($1::int, $2::int, $3::bool, $4::jsonb) ORDER BY ordinal",
 		PARAMETERS(integer_to_text(subscription->id),
 				   integer_to_text(remote_version(destination->remote)),
-				   subscription->replicates_ddl ? "t" : "f"));
+				   subscription->replicates_ddl ? "t" : "f", refresh.baseline));
 	cut_allow_ddl();
 	lineage_begin_refresh(destination, cut.lsn);
 
@@ -211,10 +228,11 @@ refresh_in_transaction(Subscription *subscription)
 	PopActiveSnapshot();
 	UnregisterSnapshot(refresh.snapshot);
 	conflict_fetch_all(destination->remote, subscription->token, subscription->name);
-	catalog_query("SELECT replicate.note_refresh($1::int, $2::bigint, $3::timestamptz, $4::bigint)",
-				  PARAMETERS(integer_to_text(subscription->id),
-							 integer_to_text(subscription->articles_stamp),
-							 timestamptz_to_str(as_of), integer_to_text(refresh.rows)));
+	catalog_query(
+		"SELECT replicate.note_refresh($1::int, $2::uuid, $3::jsonb, $4::bigint, $5::timestamptz, $6::bigint)",
+		PARAMETERS(integer_to_text(subscription->id), subscription->incarnation,
+				   subscription->parameters, integer_to_text(subscription->articles_stamp),
+				   timestamptz_to_str(as_of), integer_to_text(refresh.rows)));
 }
 
 /* Works in a session as in a worker. */

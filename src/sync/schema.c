@@ -26,6 +26,10 @@ static const struct
 	[SCHEMA_UNDO] = {"undo", "starting over", 20},
 };
 
+/* A snapshot publication keeps a row in this phase, which never runs: see sql/refresh_schema.sql.
+ */
+#define BASELINE "'baseline'"
+
 typedef struct Scripting
 {
 	const Subscription *subscription;
@@ -110,13 +114,38 @@ schema_forget_undo(Destination *destination)
 				 PARAMETERS(destination->subscription->token, phases[SCHEMA_UNDO].name));
 }
 
+/* Returns NULL if no refresh has stored one. */
+char *
+schema_baseline(Destination *destination)
+{
+	return remote_text(
+		remote_query(
+			destination->remote,
+			"SELECT (SELECT statement FROM replicate.subscriber_steps WHERE token = $1 AND phase = " BASELINE
+			") AS baseline",
+			PARAMETERS(destination->subscription->token)),
+		0, "baseline");
+}
+
+void
+schema_forget_old_baseline(Destination *destination)
+{
+	remote_query(
+		destination->remote,
+		"DELETE FROM replicate.subscriber_steps WHERE token = $1 AND phase = " BASELINE
+		" AND id < (SELECT max(id) FROM replicate.subscriber_steps WHERE token = $1 AND phase = " BASELINE
+		")",
+		PARAMETERS(destination->subscription->token));
+}
+
 bool
 schema_has_steps(Destination *destination)
 {
-	return remote_count(
-			   pipeline_query(destination->remote,
-							  "SELECT FROM replicate.subscriber_steps WHERE token = $1 LIMIT 1",
-							  (Arguments){PARAMETERS(destination->subscription->token)})) > 0;
+	return remote_count(pipeline_query(destination->remote,
+									   "SELECT FROM replicate.subscriber_steps WHERE token = $1"
+									   " AND phase <> " BASELINE " LIMIT 1",
+									   (Arguments){PARAMETERS(destination->subscription->token)})) >
+		   0;
 }
 
 static void

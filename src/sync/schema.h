@@ -18,6 +18,8 @@ typedef enum SchemaPhase
 extern Rows *schema_script(const Subscription *subscription, int server_version);
 extern void schema_plan(Destination *destination, const Rows *script);
 extern void schema_forget_undo(Destination *destination);
+extern char *schema_baseline(Destination *destination);
+extern void schema_forget_old_baseline(Destination *destination);
 extern bool schema_has_steps(Destination *destination);
 extern void schema_run(Destination *destination, SchemaPhase phase);
 
