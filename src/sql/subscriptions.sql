@@ -208,6 +208,9 @@ BEGIN
         UPDATE replicate.subscription_settings
            SET dsn = dsn, needs_password = NOT replicate.caller_is_superuser(), address = NULL
          WHERE id = subscription;
+        -- No agent is there to notice that a snapshot's subscriber is another.
+        UPDATE replicate.subscription_state SET ready_stamp = NULL
+         WHERE id = subscription AND id IN (SELECT d.subscription FROM replicate.due_refreshes d);
     END IF;
 END
 $$;

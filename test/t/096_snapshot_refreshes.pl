@@ -82,8 +82,11 @@ my $subscriber = start_subscriber();
 		  SELECT replicate.synchronize('s')});
 	converges($pub, $sub, "an owner's code runs as the owner");
 
-	fails_with($pub, "BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT replicate.synchronize('s')",
-		'snapshot', 'READ COMMITTED', 'an old view of the catalogs is refused');
+	fails_with(
+		$pub, "BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT replicate.synchronize('s')",
+		'snapshot',
+		'READ COMMITTED',
+		'an old view of the catalogs is refused');
 }
 
 {
@@ -183,7 +186,8 @@ my $subscriber = start_subscriber();
 	$pub->sql("SELECT replicate.alter_subscription('s', schedule => '0')");
 	$pub->call('synchronize', 's');
 	$pub->sql('DELETE FROM sale WHERE id = 2');
-	is($pub->sql("SELECT kind FROM replicate.diff('s', 'sale')"), 'extra', 'diff() shows what waits');
+	is($pub->sql("SELECT kind FROM replicate.diff('s', 'sale')"),
+		'extra', 'diff() shows what waits');
 	$pub->call('resync', 's');
 	is($sub->sql($sales), '3', 'resync() sends it');
 }

@@ -54,4 +54,8 @@ is_deeply($pub->contents, $held, 'and brought back');
 $pub->call('reinitialize', 's');
 refreshes('after reinitialize');
 
+my $other = Replicate::Database->create($subscriber, 'other');
+$pub->sql("SELECT replicate.alter_subscription('s', schedule => '0', dsn => '${\ $other->dsn }')");
+converges($pub, $other, 'a subscriber that takes the place of another is refreshed at once');
+
 done_testing();
