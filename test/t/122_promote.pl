@@ -96,14 +96,16 @@ $new->sync($_) for 's', sort keys %others;
 is_deeply($_->contents, $new->contents, "$_->{name} is equal to it")
   for $old, @others{ sort keys %others };
 
-# A former publisher knows its publication.
-$west->stop('immediate');
+# A former publisher knows its publication. The lost one's session is in the middle of a transaction.
+my $lock = $old->session('BEGIN; SELECT FROM total FOR UPDATE');
+$new->sql('UPDATE total SET entries = -1');
+$old->blocked_pid;
 $old->sql("SELECT replicate.promote('s')");
 is($old->sql('SELECT publication, whole_database FROM replicate.publications'),
 	'p|t', 'and publishes it again');
 ok(takes_writes($old), 'without the fence');
-$west->start;
-is($new->sql(runbook('rejoin', ny1 => $new)), 0, 'a publisher that had sent all rejoins');
+$lock->quit;
+is($new->sql(runbook('rejoin', ny1 => $new)), 1, 'that transaction counts as unsent');
 $old->sync;
 $old->sql(runbook('switchover', ny1 => $old));
 $new->sql("INSERT INTO entry (tag) VALUES ('last')");

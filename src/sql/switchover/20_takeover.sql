@@ -21,12 +21,18 @@ LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
      WHERE NOT replicate.caller_is_superuser()
 $$;
 
--- SQL that sets the epoch which no publisher reaches, so that the one of these tokens stays out for good.
+/*
+ * SQL that sets the epoch which no publisher reaches, so that the one of these tokens stays out for good.
+ * The session of a lost agent can hold the row for hours; apply/position.c has its advisory lock.
+ */
 CREATE FUNCTION replicate.shut_out_query(tokens uuid[]) RETURNS text LANGUAGE sql STABLE
 RETURN format($$
-    WITH shut AS (UPDATE replicate.subscriber_positions SET epoch = 9223372036854775807
-                   WHERE token = ANY (%1$L) RETURNING lsn),
-         t AS (DELETE FROM replicate.subscriber_tables WHERE token = ANY (%1$L))
+    WITH evicted AS (SELECT count(pg_terminate_backend(pid)) FROM pg_locks, unnest(%1$L::text[]) token
+                      WHERE database = (SELECT oid FROM pg_database WHERE datname = current_database())
+                        AND locktype = 'advisory' AND (classid, objid) = (1919250540, hashtext(token)::oid)),
+         shut AS (UPDATE replicate.subscriber_positions SET epoch = 9223372036854775807 FROM evicted
+                   WHERE token = ANY (%1$L) RETURNING token, lsn),
+         t AS (DELETE FROM replicate.subscriber_tables WHERE token IN (SELECT token FROM shut))
     SELECT max(lsn) AS lsn, set_config('synchronous_commit', 'on', true) FROM shut$$, tokens);
 
 -- The publication that this database had for these tables before it was replaced.
