@@ -69,7 +69,8 @@ replicate_call_subscriber(PG_FUNCTION_ARGS)
 	Remote *remote = remote_connect(PG_GETARG_STRING(0), false);
 	RemoteRows *rows;
 
-	remote_run(remote, "SET synchronous_commit = on");
+	remote_run(remote, "SET synchronous_commit = on; SET log_parameter_max_length = 0;"
+					   " SET log_parameter_max_length_on_error = 0");
 	rows = remote_query(remote,
 						psprintf("SELECT coalesce(replicate.%s($1)::text, '') AS answer",
 								 quote_identifier(PG_GETARG_STRING(1))),

@@ -9,12 +9,13 @@
 CREATE TABLE replicate.dormant_definitions (definition jsonb NOT NULL);
 ALTER TABLE replicate.dormant_definitions ENABLE ROW LEVEL SECURITY;
 
+-- Row security does not hold for views, so these leave the passwords out.
 CREATE VIEW replicate.dormant_publications AS
-SELECT definition #>> '{publication, publication}' AS publication, definition
-  FROM replicate.dormant_definitions;
+SELECT definition #>> '{publication, publication}' AS publication FROM replicate.dormant_definitions;
 
 CREATE VIEW replicate.dormant_subscriptions AS
-SELECT s AS fields FROM replicate.dormant_definitions, jsonb_array_elements(definition -> 'subscriptions') s;
+SELECT s - 'dsn' AS fields, replicate.redact(s ->> 'dsn') AS dsn
+  FROM replicate.dormant_definitions, jsonb_array_elements(definition -> 'subscriptions') s;
 
 -- The views for users show what is dormant too.
 ALTER VIEW replicate.publications RENAME TO active_publications;
@@ -43,7 +44,7 @@ CREATE VIEW replicate.subscriptions AS
 SELECT * FROM replicate.active_subscriptions
 UNION ALL
 SELECT s.* FROM replicate.dormant_subscriptions, jsonb_populate_record(NULL::replicate.active_subscriptions,
-           fields || jsonb_build_object('dsn', replicate.redact(fields ->> 'dsn'))) s;
+           fields || jsonb_build_object('dsn', dormant_subscriptions.dsn)) s;
 
 CREATE VIEW replicate.status AS
 SELECT * FROM replicate.active_status
@@ -75,9 +76,11 @@ LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
     SELECT replicate.fail('object_not_in_prerequisite_state', format('%s "%s" is dormant', kind, name), format(
                'To make this server the publisher, run: SELECT replicate.adopt(); To discard it, run: '
                'DELETE FROM replicate.dormant_publications WHERE publication = %L;', publication))
-      FROM replicate.dormant_publications
-     WHERE CASE kind WHEN 'publication' THEN publication = name
-           ELSE definition -> 'subscriptions' @> jsonb_build_array(jsonb_build_object('name', name)) END
+      FROM (SELECT 'publication', publication, publication FROM replicate.dormant_publications
+            UNION ALL
+            SELECT 'subscription', fields ->> 'name', fields ->> 'publication' FROM replicate.dormant_subscriptions
+           ) d(dormant_kind, dormant_name, publication)
+     WHERE (dormant_kind, dormant_name) = (kind, name)
 $$;
 
 CREATE FUNCTION replicate.guard_dormant_name() RETURNS trigger
@@ -95,11 +98,17 @@ CREATE TRIGGER guard_name BEFORE INSERT ON replicate.subscription_settings
 ALTER TABLE replicate.publication_settings ENABLE ALWAYS TRIGGER guard_name;
 ALTER TABLE replicate.subscription_settings ENABLE ALWAYS TRIGGER guard_name;
 
+-- Would mending deliver what was skipped, or remove what only the subscriber has?
+CREATE FUNCTION replicate.is_held_back(subscription int) RETURNS boolean LANGUAGE sql STABLE
+RETURN EXISTS (SELECT FROM replicate.skip_log WHERE subscription_id = subscription AND applied_at IS NULL)
+    OR EXISTS (SELECT FROM replicate.subscription_state WHERE id = subscription AND error_code = '72002');
+
 CREATE FUNCTION replicate.describe_subscriptions(publication int) RETURNS jsonb
 LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp SET IntervalStyle = postgres AS $$
     SELECT coalesce(jsonb_agg(to_jsonb(v) || jsonb_build_object(
                'name', name, 'dsn', s.dsn, 'needs_password', needs_password, 'address', address,
-               'token', token, 'loader_token', loader_token) ORDER BY id), '[]')
+               'token', token, 'loader_token', loader_token,
+               'paused', s.paused OR replicate.is_held_back(id)) ORDER BY id), '[]')
       FROM replicate.subscription_settings s JOIN replicate.active_subscriptions v ON v.subscription = name
      WHERE publication_id = describe_subscriptions.publication
 $$;
@@ -282,7 +291,7 @@ $$;
 -- For adopt(), which raises the epoch afterwards.
 CREATE FUNCTION replicate.wake_definitions() RETURNS void LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
     SELECT count(replicate.wake_definition(d)::text)
-      FROM unnest(ARRAY(SELECT definition FROM replicate.dormant_publications ORDER BY publication)) d
+      FROM unnest(ARRAY(SELECT definition FROM replicate.dormant_definitions)) d
 $$;
 
 /*
@@ -370,8 +379,11 @@ BEGIN
     FOR s IN SELECT * FROM replicate.delivery_state
               WHERE id NOT IN (SELECT subscription FROM replicate.due_refreshes) ORDER BY name
     LOOP
-        IF s.state = 'replicating' AND s.apply_delay IS NULL THEN
-            PERFORM replicate.await_sync(s.id, deadline);
+        IF replicate.is_held_back(s.id) THEN
+            RAISE WARNING 'subscription "%" has an open skip or rows of its own, so it will be paused', s.name
+                USING HINT = 'Resuming it will make the subscriber equal to the publisher.';
+        ELSIF s.state = 'replicating' AND s.apply_delay IS NULL THEN
+            PERFORM replicate.drain(s.id, deadline);
         ELSE
             RAISE NOTICE 'subscription "%" is not drained, so it will be mended by difference', s.name;
         END IF;

@@ -8,7 +8,11 @@ use Replicate::Roles;
 use Replicate::Test;
 use Test::More;
 
-my $east = start_publisher('east', 'max_prepared_transactions = 2');
+my $east = start_publisher(
+	'east',
+	'max_prepared_transactions = 2',
+	'archive_mode = on',
+	"archive_command = 'true'");
 my $west = start_publisher('west');
 my $plain = start_subscriber();
 
@@ -50,9 +54,12 @@ is($sub->sql('SELECT count(*) FROM replicate.status'), 0,
 	'the former publisher delivers to nobody');
 
 # A subscriber that is behind is moved too.
-$pub->call('pause_subscription', 'third');
+$pub->sql("SELECT replicate.alter_subscription('third', apply_delay => '1 h')");
 $pub->sql('DELETE FROM line WHERE id % 2 = 0');
 like(notices($pub, runbook('switchover', ny1 => $pub)), qr/"third" was not level/, 'with a notice');
+is($sub->sql("SELECT state FROM replicate.status WHERE subscription = 'third'"),
+	'paused', 'its delay is not ended unasked');
+$sub->sql("SELECT replicate.alter_subscription('third', apply_delay => '0')");
 $sub->call('resume_subscription', 'third');
 $sub->sync('third');
 is_deeply($third->contents, $sub->contents, 'and is mended by the new publisher');
@@ -79,8 +86,16 @@ $pub->subscribe($sub);
 $pub->sync;
 $pub->sql("SELECT nextval('down'), nextval('down'), nextval('entry_id_seq')");
 $sub->sql("SELECT setval('entry_id_seq', 500), nextval('unused')");
+$pub->sql(
+	"SELECT replicate.alter_publication('p', sync_with_backup => true); DELETE FROM total WHERE id = 1"
+);
 my $early = $pub->session('PREPARE early AS DELETE FROM line; EXECUTE early');
-$pub->sql(runbook('switchover', ny1 => $pub));
+like(
+	notices($pub, runbook('switchover', ny1 => $pub)),
+	qr/does not archive/,
+	'a switchover does not wait for a full WAL file');
+$sub->sql("SELECT replicate.alter_publication('p', sync_with_backup => false)");
+$sub->sync;
 
 is($sub->sql("SELECT nextval('down'), nextval('entry_id_seq'), nextval('unused')"),
 	'-3|2|7', 'sequences are set exactly');

@@ -2,6 +2,7 @@
 use strict;
 use warnings FATAL => 'all';
 
+use Replicate::Backlog qw(enqueue);
 use Replicate::Roles;
 use Replicate::Test;
 use Test::More;
@@ -101,10 +102,10 @@ my $lock = $old->session('BEGIN; SELECT FROM total FOR UPDATE');
 $new->sql('UPDATE total SET entries = -1');
 $old->blocked_pid;
 $old->sql("SELECT replicate.promote('s')");
+$lock->quit;
 is($old->sql('SELECT publication, whole_database FROM replicate.publications'),
 	'p|t', 'and publishes it again');
 ok(takes_writes($old), 'without the fence');
-$lock->quit;
 is($new->sql(runbook('rejoin', ny1 => $new)), 1, 'that transaction counts as unsent');
 $old->sync;
 $old->sql(runbook('switchover', ny1 => $old));
@@ -112,5 +113,80 @@ $new->sql("INSERT INTO entry (tag) VALUES ('last')");
 $new->sync($_) for 's', sort keys %others;
 is_deeply($_->contents, $new->contents, "after a switchover $_->{name} is equal")
   for $old, $others{texas};
+
+$_->sql('DROP EXTENSION replicate') for $old, $new;
+
+# An ordinary role has delivered, a transaction was skipped, and the other subscribers come later.
+($old, $new) = database_pair($east, $west, 'later', $LEDGER);
+my ($late, $branch) = map { Replicate::Database->create($plain, $_) } qw(late branch);
+$new->sql(
+	'CREATE ROLE repl LOGIN; GRANT CREATE ON DATABASE later TO repl;
+	 GRANT SET ON PARAMETER session_replication_role TO repl; GRANT CREATE ON SCHEMA public TO repl');
+$old->sql(
+	"CREATE ROLE repl; ALTER TABLE total OWNER TO repl;
+	 SELECT replicate.create_publication('p', tables => '{total}');
+	 SELECT replicate.create_publication('q', tables => '{}');
+	 SELECT replicate.add_article('q', 'total', row_filter => 'id = 1')");
+$old->subscribe($new->dsn . ' user=repl');
+$old->subscribe($late, name => 'texas');
+$old->subscribe($branch, name => 'branch', publication => 'q');
+$old->sync($_) for qw(s texas branch);
+fails_with(
+	$old,
+	runbook('switchover', ny1 => $old),
+	qr/no superuser/,
+	qr/subscriber_tables OWNER TO/,
+	'an ordinary role');
+$old->pause_subscription;
+$new->sql('ALTER SCHEMA replicate OWNER TO CURRENT_USER');
+like($new->error("CREATE EXTENSION replicate; SELECT replicate.promote('s')"),
+	qr/superuser/, 'whose tables are not trusted');
+$new->sql(runbook('own'));
+$old->sql("SELECT replicate.alter_subscription('s', dsn => '${\ $new->dsn}')");
+my ($skipped) = enqueue($old, 'INSERT INTO total VALUES (2, 0)');
+$old->call('skip_transaction', 's', $skipped);
+$old->call('resume_subscription', 's');
+$old->sql('INSERT INTO total VALUES (3, 0)');
+$old->sync($_) for qw(s texas);
+
+$promote = runbook('promote', tx1 => $branch) =~ s/"texas"/"branch"/r;
+fails_with(
+	$new, $promote,
+	qr/another publication/,
+	qr/Leave it out/,
+	'a filtered subscriber gets no more');
+$new->sql('BEGIN;' . runbook('promote', tx1 => $late) . 'ROLLBACK');
+$old->sql('INSERT INTO total VALUES (4, 0)');
+is($old->error($old->sync_call('texas') . ';' . $old->sync_call),
+	'', 'a rehearsal shuts nobody out');
+
+$new->sql("SELECT replicate.promote('s', 'p')");
+$new->subscribe($late, name => 'renamed', init => 'nosync');
+$new->sync('renamed');
+$old->sql('INSERT INTO total VALUES (5, 0)');
+like($old->error($old->sync_call('texas')),
+	qr/promoted/, 'a subscriber that is added later shuts it out');
+is($old->sql(runbook('rejoin', ny1 => $old)), 2, 'a skipped transaction counts as unsent');
+is($new->sql('SELECT subscription FROM replicate.status ORDER BY 1'),
+	"renamed\ns", 'no subscriber is added twice');
+$new->sql("CREATE TABLE added (id int PRIMARY KEY); SELECT replicate.add_article('p', 'added')");
+$new->sync($_) for qw(s renamed);
+is_deeply($late->contents, $new->contents, 'the later subscriber is equal');
+fails_with(
+	$old,
+	'INSERT INTO added VALUES (1)',
+	qr/cannot write/,
+	qr/publisher/, 'a new article is fenced');
+
+# The former publisher is restored to before a switchover, and takes writes.
+$west->backup('before');
+$new->sql("INSERT INTO added SELECT generate_series(1, 1000)");
+$new->sql(runbook('switchover', ny1 => $new));
+restore($west, 'before');
+$new->sql('INSERT INTO added VALUES (0)');
+like($new->sql(runbook('rejoin', ny1 => $new)),
+	qr/\A[1-9]?\z/, 'it does not claim to have sent all');
+$old->sync;
+is($new->sql('SELECT count(*), min(id) FROM added'), '1000|1', 'and is mended');
 
 done_testing();

@@ -124,6 +124,15 @@ my $writers = start_writers($pub);
 wait_for_writes($writers);
 $pub->sql(runbook('prepare'));
 is($pub->sql($pub->slot_query('count(*)')), 0, 'prepare_upgrade drops the slot');
+unlike(
+	join(
+		'',
+		map { (($old->psql('bank', "SET ROLE reader; TABLE replicate.$_"))[1]) } split /\n/,
+		$pub->sql(
+			"SELECT relname FROM pg_class WHERE relnamespace = 'replicate'::regnamespace AND relname ~ 'dormant|dumped|subscri' AND relkind IN ('r', 'v')"
+		)),
+	qr/hunter2/,
+	'those who may read all data see no dormant password');
 $pub->sql(runbook('adopt'));
 stop_writers($writers);
 publishes($pub, 'called off');

@@ -32,6 +32,19 @@ CREATE FUNCTION replicate.switchover_hint(subscription text) RETURNS text LANGUA
 RETURN format('If it was interrupted, call replicate.switchover() again, or undo it: '
               'SELECT replicate.cancel_switchover(%L);', subscription);
 
+-- The tables of the subscriptions that deliver to one of these.  A new publisher may have added some.
+CREATE FUNCTION replicate.delivered_with(tables regclass[]) RETURNS regclass[]
+LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    IF NOT EXISTS (SELECT FROM pg_class c JOIN pg_roles r ON r.oid = relowner
+                    WHERE c.oid = to_regclass('replicate.subscriber_tables') AND rolsuper) THEN
+        RETURN '{}';
+    END IF;
+    RETURN ARRAY(SELECT to_regclass(target) FROM replicate.subscriber_tables WHERE token IN (
+        SELECT token FROM replicate.subscriber_tables WHERE to_regclass(target) IN (SELECT unnest(tables))));
+END
+$$;
+
 -- Rows reach a partition through its parents too.  A fence without tables has a row for its DDL.
 CREATE FUNCTION replicate.fenced_tables() RETURNS TABLE (publication int, relid oid, detail text, hint text)
 LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp SET jit = off AS $$
@@ -39,10 +52,11 @@ LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp SET jit = off AS $$
            format(CASE WHEN state = 'replaced' THEN 'This server is no longer the publisher of "%s".'
                        ELSE 'A switchover of publication "%s" is under way.' END, f.publication),
            coalesce(replicate.switchover_hint(subscription), 'Write to the publisher.')
-      FROM replicate.fences f LEFT JOIN LATERAL (
-               SELECT DISTINCT r::oid
-                 FROM unnest(f.tables || ARRAY(SELECT relid FROM replicate.publication_tables
-                                                WHERE publication_id = f.publication_id)) leaf,
+      FROM replicate.fences f
+     CROSS JOIN LATERAL (SELECT f.tables || ARRAY(SELECT relid FROM replicate.publication_tables
+                                                   WHERE publication_id = f.publication_id)) m(members)
+      LEFT JOIN LATERAL (
+               SELECT DISTINCT r::oid FROM unnest(members || replicate.delivered_with(members)) leaf,
                       LATERAL (SELECT leaf UNION ALL SELECT pg_partition_ancestors(leaf)) a(r)) t(relid) ON true
 $$;
 

@@ -10,9 +10,35 @@
 CREATE TABLE replicate.takeovers (
     token       uuid PRIMARY KEY,
     publication text NOT NULL,
-    -- Of the last transaction that arrived; NULL if none was missing
-    promoted_at pg_lsn
+    -- The last transaction that arrived, and the runs of the server that sent it
+    lsn         pg_lsn NOT NULL,
+    lineage     jsonb NOT NULL,
+    -- After promote(): the article_key()s that this database had
+    articles    text[]
 );
+
+-- SQL for the statements that give a subscriber's records to a superuser, or NULL if they are one's.
+CREATE FUNCTION replicate.ownership_query() RETURNS text LANGUAGE sql IMMUTABLE
+RETURN $$
+    SELECT string_agg(format('ALTER %s OWNER TO CURRENT_USER;', object), ' ' ORDER BY object) AS statements
+      FROM (SELECT 'SCHEMA replicate', nspowner FROM pg_namespace WHERE nspname = 'replicate'
+            UNION ALL
+            SELECT 'TABLE ' || oid::regclass, relowner FROM pg_class
+             WHERE relnamespace = to_regnamespace('replicate') AND relkind NOT IN ('i', 'S')) o(object, owner)
+      JOIN pg_roles r ON r.oid = owner WHERE NOT rolsuper$$;
+
+-- Their owner could have us run its code.
+CREATE FUNCTION replicate.require_own_records() RETURNS void
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    statements text;
+BEGIN
+    EXECUTE replicate.ownership_query() INTO statements;
+    PERFORM replicate.fail('insufficient_privilege', 'schema replicate has tables that no superuser owns',
+                           'If you trust their owner, run: ' || statements)
+      WHERE statements IS NOT NULL;
+END
+$$;
 
 CREATE FUNCTION replicate.require_superuser(call text) RETURNS void
 LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
@@ -31,9 +57,9 @@ RETURN format($$
                       WHERE database = (SELECT oid FROM pg_database WHERE datname = current_database())
                         AND locktype = 'advisory' AND (classid, objid) = (1919250540, hashtext(token)::oid)),
          shut AS (UPDATE replicate.subscriber_positions SET epoch = 9223372036854775807 FROM evicted
-                   WHERE token = ANY (%1$L) RETURNING token, lsn),
+                   WHERE token = ANY (%1$L) RETURNING token, lsn, lineage),
          t AS (DELETE FROM replicate.subscriber_tables WHERE token IN (SELECT token FROM shut))
-    SELECT max(lsn) AS lsn, set_config('synchronous_commit', 'on', true) FROM shut$$, tokens);
+    SELECT max(lsn) AS lsn, max(lineage::text) AS lineage, set_config('synchronous_commit', 'on', true) FROM shut$$, tokens);
 
 -- The publication that this database had for these tables before it was replaced.
 CREATE FUNCTION replicate.former_publications(members text[]) RETURNS SETOF replicate.publication_settings
@@ -124,6 +150,7 @@ DECLARE
           JOIN replicate.fences ON publication_id = p.id WHERE state = 'replaced');
     restored int;
 BEGIN
+    PERFORM replicate.require_own_records();
     PERFORM replicate.require_way_back(request);
     restored := replicate.succeed_publication(request);
     PERFORM replicate.require_same_members(restored, request);
@@ -167,14 +194,14 @@ CREATE FUNCTION replicate.take_over(request jsonb) RETURNS void
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET lock_timeout = '10s' AS $$
 DECLARE
     fence replicate.fences;
-    reached pg_lsn;
+    reached record;
     cut record;
 BEGIN
     PERFORM replicate.begin_administration();
     fence := replicate.awaited_publication(request);
     EXECUTE replicate.shut_out_query(ARRAY[(request ->> 'token')::uuid]) INTO reached;
     cut := replicate.take_trusted_cut('{}', false);
-    IF (reached >= (request ->> 'lsn')::pg_lsn AND cut.head IS NOT NULL) IS NOT TRUE THEN
+    IF (reached.lsn >= (request ->> 'lsn')::pg_lsn AND cut.head IS NOT NULL) IS NOT TRUE THEN
         PERFORM replicate.fail('object_not_in_prerequisite_state', 'the latest transactions were lost in a crash',
                                'Begin the switchover again.');
     END IF;
@@ -186,7 +213,8 @@ BEGIN
                                         'trusted_snapshot', cut.snapshot) ELSE '{}' END)
        FROM jsonb_array_elements(request -> 'subscriptions') s;
     DELETE FROM replicate.fences WHERE publication = fence.publication;
-    INSERT INTO replicate.takeovers VALUES ((request ->> 'token')::uuid, fence.publication);
+    INSERT INTO replicate.takeovers
+    VALUES ((request ->> 'token')::uuid, fence.publication, reached.lsn, reached.lineage::jsonb);
     PERFORM replicate.log_event(request ->> 'name', 'took over', format('publication "%s"', fence.publication));
 END
 $$;
@@ -208,8 +236,11 @@ BEGIN
 END
 $$;
 
+-- Backups may be a long time coming, so they are not waited for.
 CREATE FUNCTION replicate.await_reversal(request jsonb) RETURNS void
 LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
     SELECT count(replicate.wait_for_sync(s ->> 'name', (request ->> 'timeout')::interval)::text)
-      FROM jsonb_array_elements(request -> 'subscriptions') s WHERE s ->> 'init' = 'trust'
+      FROM jsonb_array_elements(request -> 'subscriptions') s, replicate.takeovers t
+      JOIN replicate.publication_settings p ON p.name = t.publication
+     WHERE s ->> 'init' = 'trust' AND token = (request ->> 'token')::uuid AND NOT sync_with_backup
 $$;

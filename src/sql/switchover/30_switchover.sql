@@ -72,6 +72,7 @@ DECLARE
                                replicate.descendants(ARRAY[srrelid]) r(relid));
 BEGIN
     IF to_regclass('replicate.subscriber_tables') IS NOT NULL THEN
+        PERFORM replicate.require_own_records();
         fed := fed || ARRAY(SELECT target FROM replicate.subscriber_tables);
     END IF;
     PERFORM replicate.fail('feature_not_supported',
@@ -99,28 +100,39 @@ DECLARE
                EXISTS (SELECT FROM pg_settings WHERE name = 'shared_preload_libraries'
                           AND setting ~ '\mreplicate\M') AS is_preloaded,
                current_setting('wal_level') = 'logical' AS is_logical,
-               EXISTS (SELECT FROM pg_extension WHERE extname = 'replicate') AS has_extension$query$);
+               current_setting('archive_mode') <> 'off' AS archives,
+               EXISTS (SELECT FROM pg_extension WHERE extname = 'replicate') AS has_extension,
+               ($query$ || replicate.ownership_query() || ') AS statements');
 BEGIN
     PERFORM replicate.fail(code, format('the subscriber of "%s" cannot publish: %s', s.name, problem), hint)
        FROM (VALUES
             ('is_superuser', '42501', 'the role that connects to it is no superuser',
-             'Give the subscription a superuser''s connection string, with replicate.alter_subscription().'),
+             concat('As a superuser there, run: ' || (facts ->> 'statements') || ' ',
+                    'Give the subscription that role''s connection string, with replicate.alter_subscription().')),
             ('is_preloaded', '55000', 'replicate is not in its shared_preload_libraries',
              'Install replicate there, add it to shared_preload_libraries and restart that server.'),
             ('is_logical', '55000', 'its wal_level is not logical',
              'Set wal_level = logical there, and restart that server.')) v(fact, code, problem, hint)
       WHERE NOT (facts -> fact)::boolean;
+    IF NOT (facts -> 'archives')::boolean
+       AND (SELECT sync_with_backup FROM replicate.publication_settings WHERE id = s.publication_id) THEN
+        RAISE WARNING 'the subscriber does not archive WAL, so as the publisher it will wait for backup_completed()';
+    END IF;
     RETURN facts -> 'has_extension';
 END
 $$;
 
--- The subscriptions as the successor is to have them.  Those that are level need no comparison.
+-- The subscriptions as the successor is to have them.  Mending one would end its delay, so that waits.
 CREATE FUNCTION replicate.moved_subscriptions(s replicate.subscription_settings, reverse_dsn text, level int[])
 RETURNS jsonb LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
     SELECT jsonb_agg(fields - 'token' - 'loader_token'
                || jsonb_build_object('init', CASE WHEN id = ANY (level) THEN 'trust' ELSE 'again' END)
-               || CASE WHEN id = s.id THEN jsonb_build_object('dsn', reverse_dsn, 'needs_password', false,
-                                                              'address', NULL) ELSE '{}' END ORDER BY id <> s.id)
+               || CASE WHEN id = s.id
+                       THEN jsonb_build_object('dsn', reverse_dsn, 'needs_password', false, 'address', NULL,
+                                               'paused', false)
+                       ELSE jsonb_build_object('paused', apply_delay IS NOT NULL OR replicate.is_held_back(id)
+                           OR paused AND NOT EXISTS (SELECT FROM replicate.fences f WHERE id = ANY (f.paused)))
+                  END ORDER BY id <> s.id)
       FROM jsonb_array_elements(replicate.describe_subscriptions(s.publication_id)) fields
       JOIN replicate.subscription_settings ON name = fields ->> 'name'
 $$;
@@ -234,7 +246,7 @@ BEGIN
     takeover := replicate.ask_takeover(s);
     IF takeover.token IS NULL THEN
         PERFORM replicate.run_step('lift_fence', s) WHERE replicate.fence_state(s) IS NOT NULL;
-    ELSIF takeover.promoted_at IS NULL AND replicate.fence_state(s) IS NOT NULL THEN
+    ELSIF takeover.articles IS NULL AND replicate.fence_state(s) IS NOT NULL THEN
         PERFORM replicate.retire(s);
     ELSE
         PERFORM replicate.fail('object_not_in_prerequisite_state',
@@ -248,6 +260,9 @@ $$;
 -- Returns the position of a subscriber that has all that has committed.
 CREATE FUNCTION replicate.drain(subscription int, deadline timestamptz) RETURNS pg_lsn
 LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
+    SELECT pg_switch_wal() FROM replicate.subscription_settings s
+      JOIN replicate.publication_settings p ON p.id = publication_id
+     WHERE s.id = subscription AND sync_with_backup;
     SELECT replicate.await_sync(subscription, deadline);
     SELECT applied_lsn FROM replicate.delivery_state WHERE id = subscription;
 $$;
@@ -337,12 +352,12 @@ $$;
 CREATE FUNCTION replicate.report_reversal(s replicate.subscription_settings, request jsonb) RETURNS void
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
-    name text;
+    other jsonb;
 BEGIN
-    FOR name IN SELECT o ->> 'name' FROM jsonb_array_elements(request -> 'subscriptions') o
-                 WHERE o ->> 'init' <> 'trust'
+    FOR other IN SELECT o FROM jsonb_array_elements(request -> 'subscriptions') o WHERE o ->> 'init' <> 'trust'
     LOOP
-        RAISE NOTICE 'subscription "%" was not level, so the new publisher mends it by difference', name;
+        RAISE NOTICE 'subscription "%" was not level, so the new publisher mends it by difference%',
+            other ->> 'name', CASE WHEN (other -> 'paused')::boolean THEN ' when it is resumed' ELSE '' END;
     END LOOP;
     PERFORM replicate.call_subscriber(s.dsn, 'await_reversal', request::text);
 EXCEPTION WHEN OTHERS THEN

@@ -25,7 +25,7 @@ our $LEDGER = q{
 sub runbook
 {
 	my ($name, %hosts) = @_;
-	my @names = qw(switchover state cancel force positions promote rejoin unsent prepare adopt
+	my @names = qw(own switchover state cancel force positions promote rejoin unsent prepare adopt
 	  password discard);
 	my %command;
 	@command{@names} = my @all =
