@@ -213,10 +213,16 @@ run_script(map { statement($_) } @tables, (map { pick(@tables, @ddl) } 1 .. 20),
 $pub->publish;
 $pub->subscribe($sub);
 
-# A second subscriber has only a part, whose limits the statements cross all the time.
+# A second subscriber, without a superuser, has a part whose limits the statements often cross.
 my $part = Replicate::Database->create($subscriber, 'part');
-$pub->sql("SELECT replicate.create_publication('part', schemas => '{s1, s2}')");
-$pub->subscribe($part, name => 'part', publication => 'part');
+$part->sql(
+	'CREATE ROLE applier LOGIN IN ROLE alice, bob;
+	GRANT SET ON PARAMETER session_replication_role TO applier;
+	ALTER DATABASE part OWNER TO applier');
+$pub->sql(
+	"SELECT replicate.create_publication('part', schemas => ARRAY(
+		SELECT nspname::text FROM pg_namespace WHERE nspname ~ '^s' ORDER BY oid LIMIT 2))");
+$pub->subscribe($part->dsn . ' user=applier', name => 'part', publication => 'part');
 
 for my $round (1 .. $rounds)
 {
