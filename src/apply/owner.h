@@ -7,7 +7,7 @@
 
 #include "apply/destination.h"
 
-extern void owner_run(Destination *destination, const char *owner, const char *schemas,
+extern void owner_run(Destination *destination, const char *owner, const char *needs,
 					  const char *sql, const void *tag);
 extern void owner_run_on(Destination *destination, const Target *target, const char *sql,
 						 const void *tag);

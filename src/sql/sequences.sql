@@ -22,7 +22,8 @@ LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp SET enable_nestloop = 
           FROM (SELECT *, replicate.column_names(user_id, ARRAY[column_number::int2]) AS names FROM uses) u
           JOIN lineage ON ancestor = user_id
           JOIN replicate.published p ON (p.publication_id, p.relid) = (publication, leaf)
-         WHERE copy_of IS NULL OR owns AND (names <@ replicate.column_names(leaf, (options).columns)) IS NOT FALSE)
+         WHERE copy_of IS NULL
+            OR owns AND (names <@ replicate.column_names(leaf, (options).columns)) IS NOT FALSE)
     SELECT seqrelid, leaf, coalesce(address, format('"name": %s', to_json(replicate.qualified_name(seqrelid)))),
            seqincrement > 0
       FROM pg_sequence LEFT JOIN feeding ON sequence = seqrelid

@@ -23,23 +23,28 @@ CREATE FUNCTION replicate.require_needless_ddl(subscription int, lsn pg_lsn, ski
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 #variable_conflict use_variable
 DECLARE
-    s replicate.subscription_settings := (SELECT s FROM replicate.subscription_settings s WHERE s.id = subscription);
+    s replicate.subscription_settings :=
+        (SELECT s FROM replicate.subscription_settings s WHERE s.id = subscription);
     r record;
 BEGIN
     FOR r IN
         WITH later AS MATERIALIZED (
-            SELECT name, min(t.lsn) AS first_lsn FROM replicate.pending_transactions(s.name) t, jsonb_object_keys(t.tables) name
+            SELECT name, min(t.lsn) AS first_lsn
+              FROM replicate.pending_transactions(s.name) t, jsonb_object_keys(t.tables) name
              WHERE t.lsn > lsn OR t.lsn = lsn AND name <> ALL (skipped) GROUP BY name)
         SELECT DISTINCT q.what, q.lacks, later.*
           FROM replicate.read_ddl(s.publication_id, lsn) record,
                jsonb_populate_recordset(NULL::replicate.ddl_requirement, record::jsonb -> 'requirements') q
           JOIN later ON later.name = ANY (q.names)
     LOOP
-        IF replicate.ask_subscriber(s.dsn, s.needs_password, format('SELECT %s AS lacks', r.lacks))::jsonb -> 'lacks' THEN
+        IF replicate.ask_subscriber(s.dsn, s.needs_password, format('SELECT %s AS lacks', r.lacks))::jsonb
+           -> 'lacks'
+        THEN
             PERFORM replicate.fail('dependent_objects_still_exist',
                 format('cannot skip the DDL of transaction %s, which later rows need', lsn),
                 'Make that change on the subscriber by hand first, or skip only some tables'' rows.',
-                format('Transaction %s has rows of table %s, and the subscriber lacks %s.', r.first_lsn, r.name, r.what));
+                format('Transaction %s has rows of table %s, and the subscriber lacks %s.',
+                       r.first_lsn, r.name, r.what));
         END IF;
     END LOOP;
 END
@@ -82,7 +87,8 @@ BEGIN
     PERFORM replicate.require_original();
     IF touched = '{}' THEN
         PERFORM replicate.fail('undefined_object',
-            format('%s is no pending transaction of subscription "%s"', coalesce(lsn::text, 'NULL'), subscription),
+            format('%s is no pending transaction of subscription "%s"',
+                   coalesce(lsn::text, 'NULL'), subscription),
             format('Take the LSN from: SELECT * FROM replicate.pending_transactions(%L);', subscription),
             (SELECT 'It has been skipped already.' FROM replicate.skip_log k
               WHERE k.subscription_id = target AND k.lsn = lsn LIMIT 1));
@@ -90,7 +96,8 @@ BEGIN
     PERFORM replicate.require_undelivered(lsn, applied_lsn) FROM replicate.delivery_state WHERE id = target;
     chosen := replicate.choose_touched(touched, tables, search_path);
     IF chosen = '{}' THEN
-        PERFORM replicate.fail('invalid_parameter_value', 'no table is named', 'Leave tables out to skip them all.');
+        PERFORM replicate.fail('invalid_parameter_value', 'no table is named',
+                               'Leave tables out to skip them all.');
     END IF;
     IF replicate.record_relid('DDL') = ANY (chosen) THEN
         PERFORM replicate.require_needless_ddl(target, lsn, ARRAY(
@@ -102,7 +109,8 @@ BEGIN
     SELECT target, lsn, array_agg(relid), array_agg(name ORDER BY name), sum(commands), chosen @> touched
       FROM replicate.describe_transaction(target, lsn) WHERE relid = ANY (chosen)
     RETURNING * INTO skip;
-    PERFORM replicate.clear_error(target) FROM replicate.subscription_state WHERE id = target AND error_lsn = lsn;
+    PERFORM replicate.clear_error(target) FROM replicate.subscription_state
+      WHERE id = target AND error_lsn = lsn;
     PERFORM replicate.log_event(subscription, 'skipped',
         format('%s commands of transaction %s in %s', skip.commands, lsn, array_to_string(skip.tables, ', ')));
 END
@@ -146,14 +154,18 @@ BEGIN
     PERFORM replicate.lock_direction(s.id, backwards => false);
     FOREACH skip IN ARRAY skips LOOP
         tables := replicate.choose_tables(s.publication_id, skip.relids, '{}');
-        results := results || ARRAY(SELECT r FROM replicate.mend_skipped(s.id, tables, NULL, NULL, batch_size, skip.lsn) r);
+        results := results || ARRAY(
+            SELECT r FROM replicate.mend_skipped(s.id, tables, NULL, NULL, batch_size, skip.lsn) r);
 
         -- Children may have come or gone with the skipped rows.
-        tables := replicate.choose_tables(s.publication_id, ARRAY(SELECT replicate.join_family(s.publication_id, tables)), '{}');
-        results := results || ARRAY(SELECT r FROM replicate.mend_tables(s.id, tables, NULL, NULL, batch_size, false) r
-                                     WHERE tables <> '{}');
+        tables := replicate.choose_tables(
+            s.publication_id, ARRAY(SELECT replicate.join_family(s.publication_id, tables)), '{}');
+        results := results || ARRAY(
+            SELECT r FROM replicate.mend_tables(s.id, tables, NULL, NULL, batch_size, false) r
+             WHERE tables <> '{}');
     END LOOP;
-    PERFORM replicate.close_skips(s.id, ARRAY(SELECT id FROM unnest(skips)), ARRAY(SELECT relid FROM unnest(results)));
+    PERFORM replicate.close_skips(s.id, ARRAY(SELECT id FROM unnest(skips)),
+                                  ARRAY(SELECT relid FROM unnest(results)));
     PERFORM replicate.reduce_drift(s.id, results, false);
     RETURN QUERY
         SELECT relid::regclass::text, sum(missing)::bigint, sum(different)::bigint, sum(extra)::bigint

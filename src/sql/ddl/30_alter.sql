@@ -325,7 +325,8 @@ BEGIN
     END IF;
     SELECT c.steps, c.recorded INTO steps, recorded
       FROM replicate.ddl_creation(e, CASE WHEN o.kind = 'table' THEN roots ELSE '{}' END,
-                                  CASE WHEN o.kind = 'table' THEN '{}' ELSE roots END, server_version, present) c;
+                                  CASE WHEN o.kind = 'table' THEN '{}' ELSE roots END, server_version,
+                                  present) c;
 END
 $$;
 
@@ -405,7 +406,8 @@ BEGIN
         RETURN NEXT replicate.ddl_step(o.label, CASE
             WHEN (SELECT relispopulated FROM pg_class WHERE oid = o.id)
             THEN replicate.script_refresh(o.identity, server_version)
-            ELSE format('REFRESH MATERIALIZED VIEW %s WITH NO DATA', o.identity) END, tolerated => step.tolerated);
+            ELSE format('REFRESH MATERIALIZED VIEW %s WITH NO DATA', o.identity) END,
+            tolerated => step.tolerated);
     ELSIF e.fragments IS NOT NULL THEN
         RETURN QUERY SELECT * FROM replicate.ddl_alter_table(e, step, emptying_guard, server_version);
     ELSIF NOT gives_away THEN
