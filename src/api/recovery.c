@@ -4,6 +4,9 @@
  */
 #include "postgres.h"
 
+#include <unistd.h>
+
+#include "access/xlog.h"
 #include "common/controldata_utils.h"
 #include "utils/pg_lsn.h"
 #include "utils/timestamp.h"
@@ -13,11 +16,19 @@
 #include "queue/reader.h"
 
 PG_FUNCTION_INFO_V1(replicate_checkpoint_at_start);
+PG_FUNCTION_INFO_V1(replicate_started_from_backup);
 PG_FUNCTION_INFO_V1(replicate_queue_head);
 PG_FUNCTION_INFO_V1(replicate_queue_continues);
 PG_FUNCTION_INFO_V1(replicate_next_commit_time);
 
 static XLogRecPtr checkpoint_at_start = InvalidXLogRecPtr;
+static bool started_from_backup = false;
+
+static bool
+has_file(const char *name)
+{
+	return access(psprintf("%s/%s", DataDir, name), F_OK) == 0;
+}
 
 /* Call this in the postmaster, before any WAL is written. */
 void
@@ -28,12 +39,20 @@ api_note_server_start(void)
 
 	checkpoint_at_start = control->checkPoint;
 	pfree(control);
+	started_from_backup = has_file(BACKUP_LABEL_FILE) || has_file(RECOVERY_SIGNAL_FILE) ||
+						  has_file(STANDBY_SIGNAL_FILE);
 }
 
 Datum
 replicate_checkpoint_at_start(PG_FUNCTION_ARGS)
 {
 	PG_RETURN_LSN(checkpoint_at_start);
+}
+
+Datum
+replicate_started_from_backup(PG_FUNCTION_ARGS)
+{
+	PG_RETURN_BOOL(started_from_backup);
 }
 
 Datum

@@ -28,6 +28,8 @@ PG_FUNCTION_INFO_V1(replicate_follow_token);
 Datum
 replicate_await_sync(PG_FUNCTION_ARGS)
 {
+	XLogRecPtr lsn;
+
 	api_require_internal_call();
 	if (TransactionIdIsValid(GetTopTransactionIdIfAny()))
 		ereport(ERROR, errcode(ERRCODE_ACTIVE_SQL_TRANSACTION),
@@ -35,8 +37,12 @@ replicate_await_sync(PG_FUNCTION_ARGS)
 				errdetail("The workers cannot see what it has done, and may be waiting for it."),
 				errhint("Commit first."));
 	PreventCommandDuringRecovery("wait_for_sync()");
-	await_sync(PG_GETARG_INT32(0), GetXLogInsertEndRecPtr(), PG_GETARG_TIMESTAMPTZ(1));
+	lsn = GetXLogInsertEndRecPtr();
+	await_sync(PG_GETARG_INT32(0), lsn, PG_GETARG_TIMESTAMPTZ(1));
+
+	/* Only this has the agent look at the subscriber, which it may find restored. */
 	await_conflicts(PG_GETARG_INT32(0));
+	await_sync(PG_GETARG_INT32(0), lsn, PG_GETARG_TIMESTAMPTZ(1));
 	PG_RETURN_VOID();
 }
 

@@ -61,6 +61,22 @@ lineage_report_rewind(const Subscription *subscription)
 			IsBackgroundWorker ? "" : psprintf(" SELECT replicate.reinitialize(%s);", name)));
 }
 
+/* Has a subscription that this server was restored to before sent what the server has lost? */
+bool
+lineage_has_lost_positions(Destination *destination)
+{
+	RemoteRows *others = remote_query(
+		destination->remote,
+		"SELECT json_agg(p) AS positions FROM replicate.subscriber_positions p WHERE epoch < $1",
+		PARAMETERS(integer_to_text(PG_INT64_MAX)));
+
+	return catalog_query("SELECT FROM json_to_recordset($1::json)"
+						 " p(lsn pg_lsn, schema_lsn pg_lsn, lineage jsonb)"
+						 " WHERE greatest(lsn, schema_lsn) > replicate.shared_until(lineage)",
+						 PARAMETERS(remote_text(others, 0, "positions")))
+			   ->count > 0;
+}
+
 /* A publisher that is restored from a dump has no lineage, but knows when that was taken. */
 bool
 lineage_is_past_dump(const Destination *destination)

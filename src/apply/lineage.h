@@ -8,6 +8,7 @@
 #include "apply/destination.h"
 
 pg_noreturn extern void lineage_report_rewind(const Subscription *subscription);
+extern bool lineage_has_lost_positions(Destination *destination);
 
 /* These need a position on the subscriber. */
 extern bool lineage_is_current(Destination *destination);

@@ -134,6 +134,27 @@ position_load(Destination *destination, bool locks)
 	return true;
 }
 
+/*
+ * Is the position as this session left it?  A dump can be restored under a session that has nothing
+ * to send.  *table is the OID of the positions' table, which the first call sets.
+ */
+bool
+position_is_intact(Destination *destination, Oid *table)
+{
+	RemoteRows *rows = remote_query(
+		destination->remote,
+		"SELECT tableoid FROM replicate.subscriber_positions"
+		" WHERE token = $1 AND epoch = $2 AND lsn = $3 AND revision = $4",
+		PARAMETERS(token_of(destination), integer_to_text(destination->subscription->epoch),
+				   lsn_to_text(destination->position.lsn), integer_to_text(destination->revision)));
+
+	if (remote_count(rows) == 0)
+		return false;
+	if (!OidIsValid(*table))
+		*table = (Oid) remote_integer(rows, 0, "tableoid");
+	return *table == remote_integer(rows, 0, "tableoid");
+}
+
 /* Anything that we created or wrote now would get in the way of a dump that is being restored. */
 static void
 require_restored(Destination *destination)

@@ -9,6 +9,7 @@
 
 extern bool position_tables_exist(Remote *remote);
 extern void position_claim(Destination *destination);
+extern bool position_is_intact(Destination *destination, Oid *table);
 extern bool position_load(Destination *destination, bool locks);
 extern char *position_load_routes(Destination *destination);
 extern void position_store_outdated(Destination *destination, const char *token,

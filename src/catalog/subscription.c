@@ -170,6 +170,7 @@ subscription_load(int32 id)
 	subscription->incarnation = rows_text(rows, 0, "incarnation");
 	subscription->lineage = rows_text(rows, 0, "lineage");
 	subscription->seed = rows_text(rows, 0, "seed");
+	subscription->is_nosync = rows_boolean(rows, 0, "is_nosync");
 	subscription->has_started_over = rows_boolean(rows, 0, "has_started_over");
 	subscription->syncs_with_backup = rows_boolean(rows, 0, "sync_with_backup");
 	subscription->is_expired = rows_boolean(rows, 0, "is_expired");

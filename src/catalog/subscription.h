@@ -50,6 +50,7 @@ typedef struct Subscription
 	char *incarnation; /* renewed whenever it starts over */
 	char *lineage;	   /* this server's last runs, as JSON */
 	char *seed;		   /* where a restored backup stands, as JSON; or NULL */
+	bool is_nosync;
 	bool has_started_over;
 	bool syncs_with_backup;
 	bool is_expired;

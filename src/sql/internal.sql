@@ -134,6 +134,7 @@ SELECT w.* FROM replicate.capture_settings,
 CREATE VIEW replicate.agent_settings WITH (security_invoker) AS
 SELECT id, name, token, publication_id, dsn, needs_password, epoch, loader_token,
        trusted_head, trusted_lsn, trusted_snapshot, incarnation, seed, init = 'again' AS has_started_over,
+       init = 'nosync' AS is_nosync,
        (SELECT sync_with_backup FROM replicate.publication_settings p WHERE p.id = publication_id),
        expired_at IS NOT NULL AS is_expired, stopped AND error_code = '72002' AS is_rewound,
        id IN (SELECT subscription FROM replicate.due_refreshes) AS is_snapshot,

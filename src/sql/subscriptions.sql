@@ -174,10 +174,11 @@ BEGIN
     PERFORM replicate.set_options(subscription, on_conflict, validate_every, auto_resync, apply_delay,
                                   parameters, schedule);
     PERFORM replicate.require_subscriber(dsn);
-    PERFORM replicate.locate_backup(subscription, lsn) WHERE init = 'backup';
     -- A backup's tables are as they were, and the DDL since is yet to be delivered.
     reached := replicate.check_subscription(subscription, coalesce(
         (SELECT max(id) FROM replicate.publication_tables WHERE create_subscription.init = 'backup'), 0));
+    -- This reads schema replicate there, whose owner has only now been checked.
+    PERFORM replicate.locate_backup(subscription, lsn) WHERE init = 'backup';
     UPDATE replicate.subscription_settings SET address = reached WHERE id = subscription;
     PERFORM replicate.require_distinct_targets(subscription);
     PERFORM replicate.require_same_bounds(subscription);

@@ -43,12 +43,14 @@ CREATE TABLE replicate.capture_settings (
 );
 INSERT INTO replicate.capture_settings DEFAULT VALUES;
 
--- See recovery/30_lineage.sql.  Unless it is exact, start_lsn may be too early.
+-- See recovery/30_lineage.sql.
 CREATE TABLE replicate.server_runs (
     id         int GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
     started_at timestamptz NOT NULL UNIQUE,
     start_lsn  pg_lsn NOT NULL,
-    is_exact   boolean NOT NULL,
+    -- Bounds on where the WAL of the run before ends
+    earliest_lsn pg_lsn NOT NULL,
+    latest_lsn pg_lsn NOT NULL,
     timeline   bigint NOT NULL
 );
 

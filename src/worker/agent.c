@@ -42,6 +42,7 @@
 
 /* For the hint of an error */
 static char *subscription_name = NULL;
+static bool is_retry = false;
 
 static void
 make_durable(Agent *agent)
@@ -87,6 +88,7 @@ agent_load(Agent *agent)
 	agent->duties.agent_token = agent->subscription->token;
 	agent->duties.await_queued = await_queued;
 	subscription_name = agent->subscription->name;
+	is_retry = agent->subscription->has_error;
 	pgstat_report_activity(STATE_RUNNING, psprintf("subscription %s", agent->subscription->name));
 	return true;
 }
@@ -315,6 +317,11 @@ attend(Agent *agent, XLogRecPtr shown)
 		 durability_timeout(agent) == 0) &&
 		applier_settle(agent->applier))
 	{
+		if (destination->has_conflicts && !position_is_intact(destination, &agent->positions_table))
+		{
+			destination->is_worn = true;
+			return;
+		}
 		if (destination->has_conflicts)
 			fetch_and_sweep(agent, requests);
 		position_settle_loans(destination, shown);
@@ -371,7 +378,7 @@ run_agent(void)
 		bool is_busy = agent_step(&agent, &shown);
 
 		attend(&agent, shown);
-		if (!is_busy)
+		if (!is_busy && !agent.destination->is_worn)
 			agent_sleep(&agent, durability_timeout(&agent));
 	}
 }
@@ -392,10 +399,18 @@ mending_command(const ErrorData *error)
 	return psprintf("SELECT replicate.resume_subscription(%s);", quoted_name);
 }
 
+/* A dump that is restored in place drops the tables first.  The next agent can tell. */
+static bool
+may_be_restore(const ErrorData *error)
+{
+	return !is_retry && (error->sqlerrcode == ERRCODE_UNDEFINED_TABLE ||
+						 error->sqlerrcode == ERRCODE_UNDEFINED_SCHEMA);
+}
+
 void
 agent_record_error(ErrorData *error)
 {
-	bool stops = !error_may_pass(error->sqlerrcode);
+	bool stops = !error_may_pass(error->sqlerrcode) && !may_be_restore(error);
 
 	if (subscription_name == NULL || !catalog_is_installed())
 		return;

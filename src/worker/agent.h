@@ -24,6 +24,7 @@ typedef struct Agent
 	XLogRecPtr durable_lsn;
 	TimestampTz durable_at;
 	TimestampTz conflicts_fetched_at;
+	Oid positions_table; /* on the subscriber */
 } Agent;
 
 extern bool agent_load(Agent *agent);

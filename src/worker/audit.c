@@ -70,7 +70,7 @@ catch_up(Audit *audit, XLogRecPtr lsn, Oid locked_table)
 static void
 read_position(const Audit *audit, Destination *destination, bool locks)
 {
-	if (!position_load(destination, locks))
+	if (!position_load(destination, locks) && !audit->subscription->is_rewound)
 		ereport(ERROR, errcode(ERRCODE_HISTORY_LOST),
 				errmsg("the subscriber has no record of this subscription"),
 				errhint("Run: SELECT replicate.reinitialize(%s);",

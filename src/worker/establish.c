@@ -99,6 +99,8 @@ has_begun(Destination *destination)
 			ereport(ERROR, errcode(ERRCODE_HISTORY_LOST),
 					errmsg("the subscriber has no record of this subscription"),
 					errdetail("It is another database, or was restored from an earlier backup."));
+		if (subscription->is_nosync && lineage_has_lost_positions(destination))
+			lineage_report_rewind(subscription);
 		return false;
 	}
 	if (lineage_is_current(destination))

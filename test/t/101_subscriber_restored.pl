@@ -48,6 +48,21 @@ more_rows($sub);
 $pub->stop_pgbench($load);
 catches_up($pub, $sub, 'a dump catches up');
 
+# Restored in place, with nothing to send, the agent keeps its connection.
+$sub->start('pg_dump', '--format=custom', "--file=$dump")->finish or die 'pg_dump failed';
+$pub->stop_pgbench(start_load($pub));
+$pub->sync;
+ok($sub->start('pg_restore', '--exit-on-error', '--clean', $dump, '--dbname')->finish,
+	'a dump is restored in place');
+catches_up($pub, $sub, 'which wait_for_sync does not overlook');
+
+$sub->sql('DROP SCHEMA replicate CASCADE');
+$pub->sql('DELETE FROM journal');
+$pub->wait_for("SELECT last_error LIKE '%being restored%' FROM replicate.status");
+$sub->start('pg_restore', '--clean', '--if-exists', $dump, '--dbname')->finish
+  or die 'pg_restore failed';
+catches_up($pub, $sub, 'tables that are missing meanwhile do not stop the subscription');
+
 $load = start_load($pub);
 $pub->sql("SELECT replicate.alter_publication('p', min_retention => '0')");
 wait_for_small_queue($pub);

@@ -167,4 +167,18 @@ is_deeply($behind->contents, $pub->contents, 'the subscriber that was behind goe
 $pub->sql($command{go_on});
 goes_on('and so does the other, when told to');
 
+# The subscription itself can be among what is lost.
+$pub->call('drop_subscription', $_) for qw(s behind);
+$pub->wait_for('SELECT count(*) = 0 FROM replicate.dropped_subscriptions');
+$publisher->backup('unsubscribed');
+$pub->subscribe($sub, init => 'nosync');
+($held, $lsn) = write_what_will_be_lost(start_load($pub));
+restore($publisher, 'unsubscribed');
+$pub->subscribe($sub, init => 'nosync');
+leaves_alone($held, 'subscribed again');
+$pub->sql($command{bring_back});
+is_deeply($pub->contents, $held, 'its rows can be brought back');
+$pub->sql($command{go_on});
+goes_on('and it goes on');
+
 done_testing();

@@ -66,7 +66,12 @@ $pub->sql("SELECT pg_create_restore_point('target')");
 more_rows($pub);
 archive_now($pub);
 
-subscribe_marked('unsure', start_database($publisher, 'base', 'unsure', settings => [$no_library]));
+# The end of this one's recovery is in WAL of its own.
+my $unsure = start_copy($publisher, 'base', 'unsure', settings => [$no_library]);
+$unsure->safe_psql('postgres', 'SELECT txid_current(), pg_switch_wal();' x 3);
+$unsure->append_conf('postgresql.conf', "shared_preload_libraries = 'replicate'");
+crash($unsure);
+subscribe_marked('unsure', Replicate::Database->new($unsure, 'bank'));
 $pub->sync('unsure');
 $pub->sql('ALTER TABLE branch ADD opened date; CREATE TABLE later AS SELECT 1 AS id');
 
@@ -130,6 +135,16 @@ fails_with(
 	'older than the publication',
 	'nosync',
 	'a backup from before the publication');
+
+my $open = Replicate::Database->create($subscriber, 'open');
+$open->sql(
+	"CREATE ROLE guest; CREATE SCHEMA replicate AUTHORIZATION guest; SET ROLE guest;
+            CREATE VIEW replicate.subscriber_positions AS SELECT 1 / 0 AS token");
+fails_with(
+	$pub,
+	$pub->subscribe_call($open, name => 'refused', init => 'backup'),
+	'controlled by role guest',
+	'owner', "another role's objects are not read");
 
 my ($stranger, $strangers_subscriber) = bank_pair($publisher, $subscriber, 'stranger');
 is_refused($strangers_subscriber, 'another system', "another publisher's subscriber");

@@ -10,26 +10,34 @@
 CREATE FUNCTION replicate.checkpoint_at_start() RETURNS pg_lsn
 LANGUAGE c STABLE AS 'MODULE_PATHNAME', 'replicate_checkpoint_at_start';
 
+CREATE FUNCTION replicate.started_from_backup() RETURNS boolean
+LANGUAGE c STABLE AS 'MODULE_PATHNAME', 'replicate_started_from_backup';
+
 -- How far capture had got is a bound on where a backup ends.
 CREATE FUNCTION replicate.captured_lsn() RETURNS pg_lsn
 LANGUAGE sql
 RETURN (SELECT greatest(watermark, replicate.queue_head()) FROM replicate.capture_state);
 
--- A slot that is missing without recovery may mean a restore whose first run did not load the library.
+/*
+ * Unless this run began from a backup, one without the library may have come between it and the last
+ * that is recorded.  While the slot is there, the queue tells such a run's transactions from others.
+ */
 CREATE VIEW replicate.this_run AS
 SELECT pg_postmaster_start_time() AS started_at,
-       coalesce(exact_lsn, replicate.captured_lsn(), replicate.checkpoint_at_start()) AS start_lsn,
-       exact_lsn IS NOT NULL AS is_exact,
+       CASE WHEN replicate.slot_name() IN (SELECT slot_name FROM pg_replication_slots) THEN latest_lsn
+            ELSE earliest_lsn END AS start_lsn,
+       earliest_lsn, latest_lsn,
        ('x' || left(pg_walfile_name(pg_current_wal_lsn()), 8))::bit(32)::bigint AS timeline
-  FROM (SELECT coalesce(pg_last_wal_replay_lsn(), (SELECT replicate.checkpoint_at_start() FROM pg_replication_slots
-                                                    WHERE slot_name = replicate.slot_name()))
-         WHERE replicate.is_preloaded()) r(exact_lsn);
+  FROM coalesce(pg_last_wal_replay_lsn(), replicate.checkpoint_at_start()) latest_lsn,
+       least(latest_lsn,
+             CASE WHEN NOT replicate.started_from_backup() THEN replicate.captured_lsn() END) earliest_lsn
+ WHERE replicate.is_preloaded();
 
 -- This comes before the run's first worker.
 CREATE FUNCTION replicate.note_run() RETURNS void
 LANGUAGE sql
 BEGIN ATOMIC
-    INSERT INTO replicate.server_runs (started_at, start_lsn, is_exact, timeline)
+    INSERT INTO replicate.server_runs (started_at, start_lsn, earliest_lsn, latest_lsn, timeline)
     SELECT * FROM replicate.this_run
      WHERE NOT EXISTS (SELECT FROM replicate.server_runs WHERE started_at = pg_postmaster_start_time());
 END;

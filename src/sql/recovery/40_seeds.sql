@@ -41,10 +41,12 @@ LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     copy jsonb;
     fork record;
+    earliest pg_lsn;
+    latest pg_lsn;
     found_lsn pg_lsn;
     lsn pg_lsn;
 BEGIN
-    IF replicate.ask(s, 'to_regproc(''replicate.describe_copy'') IS NOT NULL') THEN
+    IF replicate.ask(s, 'EXISTS (SELECT FROM pg_extension WHERE extname = ''replicate'')') THEN
         copy := replicate.ask(s, format('replicate.describe_copy(%s)', s.publication_id));
     END IF;
     SELECT * INTO fork FROM replicate.find_fork(copy -> 'lineage');
@@ -52,15 +54,16 @@ BEGIN
         RETURN NULL;
     END IF;
 
-    found_lsn := least(CASE WHEN (fork.theirs).is_exact THEN (fork.theirs).start_lsn END,
+    earliest := coalesce((fork.theirs).earliest_lsn, (copy ->> 'captured_lsn')::pg_lsn);
+    latest := coalesce((fork.theirs).latest_lsn, (copy ->> 'latest_lsn')::pg_lsn);
+    found_lsn := least(CASE WHEN earliest = latest THEN latest END,
                        substring(copy ->> 'timelines'
                                  FROM format('(?n)^%s\s+(\S+)', (fork.shared).timeline))::pg_lsn);
     IF found_lsn <> given_lsn THEN
         RAISE NOTICE 'the backup ends at %, which is taken instead of %', found_lsn, given_lsn;
     END IF;
-    lsn := coalesce(found_lsn, given_lsn, (fork.theirs).start_lsn, (copy ->> 'captured_lsn')::pg_lsn);
-    IF given_lsn NOT BETWEEN coalesce((fork.theirs).start_lsn, (copy ->> 'captured_lsn')::pg_lsn)
-                         AND (copy ->> 'latest_lsn')::pg_lsn AND found_lsn IS NULL THEN
+    lsn := coalesce(found_lsn, given_lsn, earliest);
+    IF given_lsn NOT BETWEEN earliest AND latest AND found_lsn IS NULL THEN
         PERFORM replicate.fail('invalid_parameter_value', format('the backup cannot end at %s', given_lsn),
                                'Leave lsn out, or pass the LSN at which its recovery ended.');
     END IF;
@@ -71,12 +74,12 @@ BEGIN
         (lsn > least((fork.ours).start_lsn, pg_current_wal_insert_lsn()),
          'it has transactions that this publisher has lost')) v(applies, reason) WHERE applies;
     IF coalesce(found_lsn, given_lsn) IS NULL THEN
-        RAISE NOTICE 'where the backup ends is not known exactly, so the tables written at that time are compared'
+        RAISE NOTICE 'where the backup ends is not known exactly, so any tables written at that time are compared'
             USING HINT = 'To avoid that, pass lsn, or restore it with recovery.signal or standby.signal.';
     END IF;
     RETURN jsonb_build_object('is_publisher', true, 'lsn', lsn, 'schema_lsn', lsn, 'tables', copy -> 'tables',
                               'unsure_until', CASE WHEN coalesce(found_lsn, given_lsn) IS NULL THEN
-                                  least((copy ->> 'latest_lsn')::pg_lsn, pg_current_wal_lsn()) END);
+                                  least(latest, pg_current_wal_lsn()) END);
 END
 $$;
 
