@@ -58,7 +58,8 @@ lineage_report_rewind(const Subscription *subscription)
 			"To bring them back: SELECT * FROM replicate.resync(%s, direction => 'to_publisher');\n"
 			"Then go on, discarding what still differs on the subscriber:%s",
 			name, name,
-			IsBackgroundWorker ? "" : psprintf(" SELECT replicate.reinitialize(%s);", name)));
+			MyBackendType == B_BG_WORKER ? ""
+										 : psprintf(" SELECT replicate.reinitialize(%s);", name)));
 }
 
 /* Has a subscription that this server was restored to before sent what the server has lost? */
