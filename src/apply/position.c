@@ -55,7 +55,8 @@ static const char inspect_tables[] =
 	"  WHERE NOT pg_has_role(o, current_user, 'MEMBER') LIMIT 1) s ON true"
 	" WHERE nspname = 'replicate'";
 
-/* A dump brings its keys after all its rows.  A restore that has not disturbed us is of other data.
+/*
+ * A dump brings its keys after all its rows.  A restore that has not disturbed us is of other data.
  */
 static const char inspect_restore[] =
 	"SELECT WHERE (SELECT count(*) FROM pg_constraint WHERE connamespace = to_regnamespace('replicate')"
@@ -91,7 +92,8 @@ token_of(const Destination *destination)
 	return destination->subscription->token;
 }
 
-/* Sets the destination's position from the subscriber's, if that has one.  A lock holds delivery.
+/*
+ * Sets the destination's position from the subscriber's, if that has one.  A lock holds delivery.
  */
 bool
 position_load(Destination *destination, bool locks)
@@ -541,7 +543,8 @@ position_hand_over(Destination *destination, const char *agent_token)
 	return remote_count(moved) > 0;
 }
 
-/* Gives up a load.  The tables that are still there take DDL from the agent, and are mended later.
+/*
+ * Gives up a load.  The tables that are still there take DDL from the agent, and are mended later.
  */
 void
 position_give_up(Destination *destination, const char *agent_token)

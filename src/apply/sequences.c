@@ -8,7 +8,7 @@
  * wait_for_sync().
  *
  * One that has been set back is set back there only after all that came before, such as the
- *TRUNCATE that restarted it.
+ * TRUNCATE that restarted it.
  */
 #include "postgres.h"
 

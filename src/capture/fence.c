@@ -4,7 +4,7 @@
  *
  * A fence is a row of replicate.fences, so it survives a crash and no subscriber hears of it.  A
  * statement is checked once it has locked its tables.  Whoever commits a fence therefore has to
- *wait only for those who hold such a lock then: any later one brings the news with it.
+ * wait only for those who hold such a lock then: any later one brings the news with it.
  */
 #include "postgres.h"
 

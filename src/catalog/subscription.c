@@ -272,7 +272,8 @@ subscription_store_applied(int32 id, XLogRecPtr lsn)
 	catalog_end(began);
 }
 
-/* Has a loader run beside the agent, and the queue kept for it from lsn; or, if that is zero, not.
+/*
+ * Has a loader run beside the agent, and the queue kept for it from lsn; or, if that is zero, not.
  */
 void
 subscription_store_loader(int32 id, XLogRecPtr lsn)

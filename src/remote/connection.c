@@ -3,8 +3,8 @@
  *	  Connections to a subscriber.
  *
  * Only the lookup of a host name blocks in libpq.  Every other wait is on the latch as well, so
- *that a hung network cannot hold up a cancel or a shutdown.  Connections and results belong to the
- *memory context in which they were made, so errors leak neither.
+ * that a hung network cannot hold up a cancel or a shutdown.  Connections and results belong to the
+ * memory context in which they were made, so errors leak neither.
  */
 #include "postgres.h"
 

@@ -18,11 +18,6 @@ SELECT s - 'dsn' AS fields, replicate.redact(s ->> 'dsn') AS dsn
   FROM replicate.dormant_definitions, jsonb_array_elements(definition -> 'subscriptions') s;
 
 -- The views for users show what is dormant too.
-ALTER VIEW replicate.publications RENAME TO active_publications;
-ALTER VIEW replicate.articles RENAME TO active_articles;
-ALTER VIEW replicate.subscriptions RENAME TO active_subscriptions;
-ALTER VIEW replicate.status RENAME TO active_status;
-
 CREATE VIEW replicate.publications AS
 SELECT * FROM replicate.active_publications
 UNION ALL
@@ -33,18 +28,22 @@ SELECT p.* FROM replicate.dormant_definitions,
                  FROM jsonb_array_elements_text(definition #> '{publication, tables}') t, parse_ident(t) parts
                  JOIN pg_catalog.pg_namespace n ON nspname = parts[1]
                  JOIN pg_catalog.pg_class c ON relnamespace = n.oid AND relname = parts[2]))) p;
+COMMENT ON VIEW replicate.publications IS 'The publications, as they were defined.';
 
 CREATE VIEW replicate.articles AS
 SELECT * FROM replicate.active_articles
 UNION ALL
 SELECT a.* FROM replicate.dormant_definitions,
        jsonb_populate_recordset(NULL::replicate.active_articles, definition -> 'articles') a;
+COMMENT ON VIEW replicate.articles IS
+    'The tables whose rows each publication carries, with their options, and its other listed objects.';
 
 CREATE VIEW replicate.subscriptions AS
 SELECT * FROM replicate.active_subscriptions
 UNION ALL
 SELECT s.* FROM replicate.dormant_subscriptions, jsonb_populate_record(NULL::replicate.active_subscriptions,
            fields || jsonb_build_object('dsn', dormant_subscriptions.dsn)) s;
+COMMENT ON VIEW replicate.subscriptions IS 'The subscriptions and their options, without passwords.';
 
 CREATE VIEW replicate.status AS
 SELECT * FROM replicate.active_status
@@ -55,20 +54,10 @@ SELECT s.* FROM replicate.dormant_subscriptions, jsonb_populate_record(NULL::rep
                'last_error', 'the subscription is dormant since a restore from a dump, or for an upgrade',
                'hint', replicate.join_hint('Is this server to be the publisher from now on?',
                                            'SELECT replicate.adopt();'))) s;
+COMMENT ON VIEW replicate.status IS 'One row for each subscription: its state, backlog and last error.';
 
 -- Otherwise the planner takes this for a large table, and compiles every query on the views.
 ANALYZE replicate.dormant_definitions;
-
-DO $$
-DECLARE
-    name text;
-BEGIN
-    FOREACH name IN ARRAY '{publications, articles, subscriptions, status}'::text[] LOOP
-        EXECUTE format('COMMENT ON VIEW replicate.%s IS %L; COMMENT ON VIEW replicate.active_%1$s IS NULL',
-                       name, obj_description(('replicate.active_' || name)::regclass, 'pg_class'));
-    END LOOP;
-END
-$$;
 
 -- kind is 'publication' or 'subscription'.
 CREATE FUNCTION replicate.refuse_dormant(kind text, name text) RETURNS void

@@ -145,7 +145,7 @@ RETURN CASE WHEN command IS NULL THEN advice
             ELSE coalesce('-- ' || regexp_replace(advice, E'[\n\r]+', E'\n-- ', 'g') || E'\n', '') || command END;
 
 -- While capture is not running nobody knows what is waiting in WAL, so no lag is not zero lag.
-CREATE VIEW replicate.status AS
+CREATE VIEW replicate.active_status AS
 SELECT d.name AS subscription, p.name AS publication,
        CASE WHEN d.state = 'replicating' AND EXISTS (SELECT FROM replicate.progress_report()
                                                       WHERE subscription = d.id AND operation = 'resync')
@@ -178,7 +178,6 @@ SELECT d.name AS subscription, p.name AS publication,
                   FROM replicate.skip_log
                  WHERE subscription_id = d.id AND lsn > d.applied_lsn AND applied_at IS NULL
        ) pending(transactions, commands, since);
-COMMENT ON VIEW replicate.status IS 'One row for each subscription: its state, backlog and last error.';
 
 CREATE VIEW replicate.progress AS
 SELECT s.name AS subscription, p.operation, p.phase, p.object,

@@ -1,11 +1,10 @@
 -- What has been defined and recorded.
 
-CREATE VIEW replicate.publications AS
+CREATE VIEW replicate.active_publications AS
 SELECT name AS publication, kind, whole_database,
        ARRAY(SELECT nspname::text FROM pg_catalog.pg_namespace WHERE oid = ANY (schemas) ORDER BY 1) AS schemas,
        tables, replicate_ddl, min_retention, max_retention, sync_with_backup
   FROM replicate.publication_settings;
-COMMENT ON VIEW replicate.publications IS 'The publications, as they were defined.';
 
 CREATE FUNCTION replicate.describe_articles()
 RETURNS TABLE (publication text, table_name text, kind text, target text, columns name[], row_filter text,
@@ -26,15 +25,12 @@ LANGUAGE sql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
      WHERE is_listed
 $$;
 
-CREATE VIEW replicate.articles AS SELECT * FROM replicate.describe_articles();
-COMMENT ON VIEW replicate.articles IS
-    'The tables whose rows each publication carries, with their options, and its other listed objects.';
+CREATE VIEW replicate.active_articles AS SELECT * FROM replicate.describe_articles();
 
-CREATE VIEW replicate.subscriptions AS
+CREATE VIEW replicate.active_subscriptions AS
 SELECT s.name AS subscription, p.name AS publication, replicate.redact(s.dsn) AS dsn, s.on_conflict, s.paused,
        s.validate_every, s.auto_resync, s.apply_delay, s.parameters, s.schedule
   FROM replicate.subscription_settings s JOIN replicate.publication_settings p ON p.id = s.publication_id;
-COMMENT ON VIEW replicate.subscriptions IS 'The subscriptions and their options, without passwords.';
 
 CREATE VIEW replicate.conflicts AS
 SELECT id, subscription, at, table_name, key::jsonb, kind, resolution, local_row::jsonb,

@@ -21,7 +21,8 @@
 #include "queue/scan.h"
 #include "sync/cut.h"
 
-/* What a transaction wrote before its table was published is in no queue, so the cut must see it.
+/*
+ * What a transaction wrote before its table was published is in no queue, so the cut must see it.
  */
 void
 cut_await_writers(const List *relids)

@@ -181,7 +181,8 @@ transfer(Refresh *refresh, const Rows *script)
 	position_make_durable(destination);
 }
 
-/* Only a first copy can leave steps behind, and the schema may have changed since it planned them.
+/*
+ * Only a first copy can leave steps behind, and the schema may have changed since it planned them.
  */
 static void
 undo_unfinished_copy(Destination *destination)

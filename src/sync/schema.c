@@ -26,7 +26,8 @@ static const struct
 	[SCHEMA_UNDO] = {"undo", "starting over", 20},
 };
 
-/* A snapshot publication keeps a row in this phase, which never runs: see sql/refresh_schema.sql.
+/*
+ * A snapshot publication keeps a row in this phase, which never runs: see sql/refresh_schema.sql.
  */
 #define BASELINE "'baseline'"
 
@@ -66,7 +67,8 @@ schema_script(const Subscription *subscription, int server_version)
 	return scripting.script;
 }
 
-/* Stores the steps for the articles that the subscriber does not know of, in an open transaction.
+/*
+ * Stores the steps for the articles that the subscriber does not know of, in an open transaction.
  */
 void
 schema_plan(Destination *destination, const Rows *script)

@@ -343,7 +343,8 @@ audit_tables(Audit *audit, AuditVisitor visit, void *argument)
 		TableAudit table = {audit, lfirst_oid(cell),
 							list_nth(conditions, foreach_current_index(cell)), visit, argument};
 
-		/* Queries keep their locks, which would hold up DDL on this table until the last is done.
+		/*
+		 * Queries keep their locks, which would hold up DDL on this table until the last is done.
 		 */
 		if (visit != NULL)
 			catalog_in_subtransaction(audit_table, &table, request->writes_here);

@@ -94,7 +94,8 @@ move_children(Destination *destination, Snapshot snapshot)
 			move(destination, lfirst(cell), row, snapshot);
 }
 
-/* A load that was interrupted has taken the tables at several cuts, so any row may lack its parent.
+/*
+ * A load that was interrupted has taken the tables at several cuts, so any row may lack its parent.
  */
 static void
 note_uneven_cuts(Destination *destination, const List *relids)

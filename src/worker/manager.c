@@ -3,8 +3,8 @@
  *	  The worker that looks after one database.
  *
  * It turns the configuration into the set of wanted workers, and it is the cleanup agent: it
- *expires subscriptions, trims the queue and the conflicts, and drops the slot once nothing is
- *published.
+ * expires subscriptions, trims the queue and the conflicts, and drops the slot once nothing is
+ * published.
  */
 #include "postgres.h"
 
