@@ -132,13 +132,14 @@ static void
 find_inputs(Filter *filter, Node *expression, const Shape *shape)
 {
 	List *variables = pull_var_clause(expression, 0);
-	TupleDesc descriptor = CreateTemplateTupleDesc(
-		shape->ncolumns > 0 ? shape->columns[shape->ncolumns - 1].attnum : 0);
+	AttrNumber last =
+		(AttrNumber) (shape->ncolumns > 0 ? shape->columns[shape->ncolumns - 1].attnum : 0);
+	TupleDesc descriptor = CreateTemplateTupleDesc(last);
 	int found = 0;
 	ListCell *cell;
 
 	filter->inputs = palloc(shape->ncolumns * sizeof(FilterInput));
-	for (AttrNumber attnum = 1; attnum <= descriptor->natts; attnum++)
+	for (AttrNumber attnum = 1; attnum <= last; attnum++)
 	{
 		int column = shape_find_column(shape, attnum);
 		Oid type = InvalidOid;

@@ -566,15 +566,22 @@ position_give_up(Destination *destination, const char *agent_token)
 		PARAMETERS(token, agent_token), NULL);
 }
 
+/* Has another publisher taken this one's place on the subscriber? */
+bool
+position_is_taken_over(Remote *remote, const char *token)
+{
+	Rows *ours = catalog_query("SELECT epoch FROM replicate.capture_settings", NO_PARAMETERS);
+
+	return remote_count(remote_query(
+			   remote, "SELECT FROM replicate.subscriber_positions WHERE token = $1 AND epoch > $2",
+			   PARAMETERS(token, rows_text(ours, 0, "epoch")))) > 0;
+}
+
 /* A publisher that has been replaced leaves the position to its successor. */
 void
 position_forget(Remote *remote, const char *token)
 {
-	Rows *ours = catalog_query("SELECT epoch FROM replicate.capture_settings", NO_PARAMETERS);
-
-	if (remote_count(remote_query(
-			remote, "SELECT FROM replicate.subscriber_positions WHERE token = $1 AND epoch > $2",
-			PARAMETERS(token, rows_text(ours, 0, "epoch")))) > 0)
+	if (position_is_taken_over(remote, token))
 		return;
 	remote_query(remote,
 				 "WITH t AS (DELETE FROM replicate.subscriber_tables WHERE token = $1),"

@@ -32,6 +32,7 @@ extern void position_store_loaded(Destination *destination, Route *route, const 
 extern void position_store_loan(Destination *destination, Route *route, XLogRecPtr lsn);
 extern bool position_hand_over(Destination *destination, const char *agent_token);
 extern void position_settle_loans(Destination *destination, XLogRecPtr lsn);
+extern bool position_is_taken_over(Remote *remote, const char *token);
 extern void position_forget(Remote *remote, const char *token);
 
 #endif

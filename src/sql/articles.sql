@@ -79,7 +79,6 @@ SET jit = off AS $$
 #variable_conflict use_variable
 BEGIN
     RETURN QUERY
-    INSERT INTO replicate.publication_tables AS t (relid, publication_id, init, is_captured, version)
     WITH RECURSIVE lineage(relid, ancestor) AS (
         SELECT oid, oid FROM pg_class
          WHERE relkind = 'r' AND relpersistence = 'p' AND (tables IS NULL OR oid = ANY (tables))
@@ -93,16 +92,22 @@ BEGIN
          WHERE ancestor = listed::oid
         EXCEPT
         SELECT relid::oid, publication_id FROM replicate.publication_tables
-         WHERE tables IS NULL OR relid = ANY (tables))
-    SELECT c.oid, p.id, CASE WHEN streams AND p.replicate_ddl THEN 'stream' ELSE init END,
-           p.kind <> 'snapshot',
-           CASE WHEN p.id IN (SELECT publication_id FROM replicate.article_settings)
-                THEN replicate.current_version(p.id, c.oid) ELSE 0 END
-      FROM belonging JOIN pg_class c ON c.oid = relid JOIN pg_namespace n ON n.oid = c.relnamespace
-      JOIN replicate.publication_settings p ON p.id = publication
-     WHERE replicate.is_user_schema(n.nspname) AND NOT replicate.is_extension_member(c.oid)
-     ORDER BY c.oid
-    RETURNING t.*;
+         WHERE tables IS NULL OR relid = ANY (tables)
+    ), joined AS (
+        INSERT INTO replicate.publication_tables AS t (relid, publication_id, init, is_captured, version)
+        SELECT c.oid, p.id, CASE WHEN streams AND p.replicate_ddl THEN 'stream' ELSE init END,
+               p.kind <> 'snapshot',
+               CASE WHEN p.id IN (SELECT publication_id FROM replicate.article_settings)
+                    THEN replicate.current_version(p.id, c.oid) ELSE 0 END
+          FROM belonging JOIN pg_class c ON c.oid = relid JOIN pg_namespace n ON n.oid = c.relnamespace
+          JOIN replicate.publication_settings p ON p.id = publication
+         WHERE replicate.is_user_schema(n.nspname) AND NOT replicate.is_extension_member(c.oid)
+         ORDER BY c.oid
+        RETURNING t.*
+    ), unsettled AS (
+        INSERT INTO replicate.unsettled_tables
+        SELECT j.relid FROM joined j WHERE j.is_captured AND j.init <> 'stream')
+    TABLE joined;
 END
 $$;
 

@@ -80,6 +80,12 @@ CREATE TABLE replicate.publication_tables (
     PRIMARY KEY (relid, publication_id)
 ) WITH (user_catalog_table = true);
 
+/*
+ * What a transaction wrote to a table before that was published is in no queue.  These tables may
+ * still have such a writer, which a backup would miss too.  All have ended once the horizon has.
+ */
+CREATE TABLE replicate.unsettled_tables (relid oid NOT NULL, horizon xid8);
+
 -- Columns are attribute numbers, which renames leave alone.  See catalog/article.h.
 CREATE TYPE replicate.article_options AS (
     target text, scope text, columns int2[], filter text, owner oid,

@@ -5,6 +5,6 @@
 #ifndef REPLICATE_REFRESH_H
 #define REPLICATE_REFRESH_H
 
-extern void refresh_subscriber(int32 subscription, bool only_if_due);
+extern void refresh_subscriber(int32 id, bool only_if_due);
 
 #endif

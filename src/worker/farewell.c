@@ -24,7 +24,10 @@ run_farewell(void)
 	if (rows->count == 0)
 		return;
 	remote = remote_connect(rows_text(rows, 0, "dsn"), rows_boolean(rows, 0, "needs_password"));
-	if (!position_tables_exist(remote))
+
+	/* Where another publisher has taken over, the conflict records are that one's. */
+	if (!position_tables_exist(remote) ||
+		position_is_taken_over(remote, rows_text(rows, 0, "token")))
 		return;
 	conflict_fetch_all(remote, rows_text(rows, 0, "token"), rows_text(rows, 0, "name"));
 	position_forget(remote, rows_text(rows, 0, "token"));

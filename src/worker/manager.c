@@ -77,6 +77,8 @@ clean_up(void)
 {
 	Rows *next;
 
+	catalog_query("SELECT replicate.set_horizons()", NO_PARAMETERS);
+	catalog_query("SELECT replicate.settle_tables()", NO_PARAMETERS);
 	catalog_query("SELECT replicate.trim_logs()", NO_PARAMETERS);
 	catalog_query("SELECT replicate.expire_subscriptions()", NO_PARAMETERS);
 	while (catalog_query("SELECT WHERE replicate.trim_queue()", NO_PARAMETERS)->count > 0)

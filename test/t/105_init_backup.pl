@@ -159,6 +159,25 @@ fails_with(
 	'cannot end at',
 	'lsn', 'a wrong lsn');
 
+{
+	my ($source) = database_pair($publisher, $subscriber, 'joining');
+
+	$source->sql('CREATE TABLE late (id int PRIMARY KEY)');
+	$source->publish(tables => '{item}');
+	$source->wait_for("SELECT state = 'capturing' FROM replicate.capture_status");
+	my $writer = $source->session('BEGIN; INSERT INTO late VALUES (1)');
+	$source->call('add_article', 'p', 'late');
+	$publisher->backup('joining');
+	$writer->query_safe('COMMIT');
+	$writer->quit;
+
+	my $copy = Replicate::Database->new(start_copy($publisher, 'joining', 'joining'), 'joining');
+	$source->subscribe($copy, init => 'backup');
+	$source->sync;
+	is($copy->sql('TABLE late'),
+		1, 'a row that was written before its table was published, and committed after the backup');
+}
+
 fill_queue($pub, 2);
 $pub->sql('ALTER SYSTEM SET replicate.queue_history_size = 0; SELECT pg_reload_conf()');
 $pub->wait_for("SELECT NOT replicate.queue_continues('$end')");

@@ -107,6 +107,7 @@ CREATE FUNCTION replicate.retention_interval() RETURNS interval
 LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
     SELECT CASE WHEN replicate.max_queue_size() IS NOT NULL
                      OR EXISTS (SELECT FROM replicate.subscription_state WHERE warned_at IS NOT NULL)
+                     OR EXISTS (SELECT FROM replicate.unsettled_tables)
                      OR EXISTS (SELECT FROM replicate.queue_segments
                                  WHERE state = 'sealed' AND released_at IS NULL)
                      OR max(min_retention) = '0' AND replicate.history_is_over_budget()

@@ -15,6 +15,19 @@ LANGUAGE sql
 RETURN (replicate.ask_subscriber(s.dsn, s.needs_password, format('SELECT (%s)::text AS answer', query))::jsonb
         ->> 'answer')::jsonb;
 
+-- For the manager, whose transaction ID is later than those of all who wrote before it saw the rows.
+CREATE FUNCTION replicate.set_horizons() RETURNS void
+LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
+    UPDATE replicate.unsettled_tables SET horizon = pg_current_xact_id() WHERE horizon IS NULL
+$$;
+
+-- A copy keeps the rows, as its writers have not ended on the publisher.
+CREATE FUNCTION replicate.settle_tables() RETURNS void
+LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
+    DELETE FROM replicate.unsettled_tables USING replicate.capture_settings
+     WHERE horizon < pg_snapshot_xmin(pg_current_snapshot()) AND identity = replicate.server_identity()
+$$;
+
 -- Runs in the restored copy of a publisher.
 CREATE FUNCTION replicate.describe_copy(publication int) RETURNS jsonb
 LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
@@ -28,7 +41,9 @@ LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
         'captured_lsn', replicate.captured_lsn(),
         'latest_lsn', coalesce(pg_last_wal_replay_lsn(), pg_current_wal_lsn()),
         'tables', (SELECT jsonb_agg(jsonb_build_object('relid', relid, 'target', target, 'cut_lsn', '0/0',
-                                    'cut_snapshot', '3:3:', 'article', CASE WHEN version = 0 THEN id END))
+                                    'cut_snapshot', '3:3:', 'article',
+                                    CASE WHEN version = 0 AND relid::oid NOT IN (
+                                        SELECT u.relid FROM replicate.unsettled_tables u) THEN id END))
                      FROM replicate.published
                     WHERE publication_id = publication AND to_regclass(target) IS NOT NULL))
       FROM replicate.capture_settings
