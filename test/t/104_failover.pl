@@ -45,7 +45,14 @@ is(ledger_rows($sub), 0, "it leaves the original's subscriber alone");
 
 $first->call('adopt');
 $first->sync;
+$first->pause_subscription;
+$sub->sql(
+	"INSERT INTO replicate.subscriber_conflicts (token, table_name, kind, resolution)
+	 SELECT token, 'branch', 'update_missing', 'repaired' FROM replicate.subscriber_positions");
 is_fenced($pub, 'the original');
+is($sub->sql('DELETE FROM replicate.subscriber_conflicts RETURNING table_name'),
+	'branch', "which leaves its successor's conflict records");
+$first->call('resume_subscription', 's');
 $second->sql($second->status('hint'));
 more_rows($sub);
 is_fenced($first, 'a clone that was adopted earlier');
