@@ -101,7 +101,8 @@ BEGIN
                     THEN replicate.current_version(p.id, c.oid) ELSE 0 END
           FROM belonging JOIN pg_class c ON c.oid = relid JOIN pg_namespace n ON n.oid = c.relnamespace
           JOIN replicate.publication_settings p ON p.id = publication
-         WHERE replicate.is_user_schema(n.nspname) AND NOT replicate.is_extension_member(c.oid)
+         -- On c.oid, this would be evaluated for every relation.
+         WHERE replicate.is_user_schema(n.nspname) AND NOT replicate.is_extension_member(belonging.relid)
          ORDER BY c.oid
         RETURNING t.*
     ), unsettled AS (

@@ -20,6 +20,8 @@
 
 #define BUSY_INTERVAL_MS 1000
 #define IDLE_INTERVAL_MS (10 * 60 * 1000)
+#define REVIEW_PAUSE_FACTOR 9
+#define LONGEST_REVIEW_PAUSE_MS 5000
 #define EXIT_POLL_MS 10
 
 static List *
@@ -71,6 +73,34 @@ remove_slot(bool is_installed)
 	return true;
 }
 
+/*
+ * A table and its publication that were created side by side have not seen each other.  A review
+ * reads all tables, so pauses keep a long migration from asking for one after each statement.
+ * Returns the milliseconds after which one is due.
+ */
+static long
+review_tables(bool was_woken)
+{
+	static bool is_owed;
+	static TimestampTz not_before;
+	TimestampTz start = GetCurrentTimestamp();
+	long pause_ms = TimestampDifferenceMilliseconds(start, not_before);
+	TimestampTz end;
+
+	is_owed |= was_woken;
+	if (!is_owed)
+		return IDLE_INTERVAL_MS;
+	if (pause_ms > 0)
+		return pause_ms;
+
+	catalog_query("SELECT replicate.review_tables()", NO_PARAMETERS);
+	end = GetCurrentTimestamp();
+	pause_ms = REVIEW_PAUSE_FACTOR * TimestampDifferenceMilliseconds(start, end);
+	not_before = TimestampTzPlusMilliseconds(end, Min(pause_ms, LONGEST_REVIEW_PAUSE_MS));
+	is_owed = false;
+	return IDLE_INTERVAL_MS;
+}
+
 /* Returns the milliseconds after which it is due again. */
 static long
 clean_up(void)
@@ -109,6 +139,7 @@ manage(bool was_woken)
 	bool is_installed = catalog_is_installed();
 	List *wanted = is_installed ? load_wanted_workers() : NIL;
 	bool all_fit;
+	long review_ms;
 	long limit_ms;
 
 	if (is_installed && has_publications("true"))
@@ -122,11 +153,10 @@ manage(bool was_woken)
 
 	trace_commit_token();
 
-	/* A table and its publication that were created side by side have not seen each other. */
-	if (was_woken)
-		catalog_query("SELECT replicate.review_tables()", NO_PARAMETERS);
+	review_ms = review_tables(was_woken);
 	limit_ms = clean_up();
-	return until_next_check(since, all_fit ? limit_ms : BUSY_INTERVAL_MS);
+	limit_ms = Min(limit_ms, review_ms);
+	return until_next_check(since, all_fit ? limit_ms : Min(limit_ms, BUSY_INTERVAL_MS));
 }
 
 static void
