@@ -11,6 +11,9 @@
 /* They stay prepared on the subscriber until the session ends. */
 #define MOST_FORGOTTEN_STATEMENTS 20000
 
+/* About half a second of the subscriber's time */
+#define MOST_REVISITED_STATEMENTS 1000000
+
 /* pglz would take most of the time for large values.  What the DBA has chosen stays. */
 static const char prefer_lz4[] =
 	"SELECT set_config(name, 'lz4', false) FROM pg_settings"
@@ -155,6 +158,14 @@ destination_forget_all_targets(Destination *destination)
 	hash_seq_init(&scan, destination->routes);
 	while ((route = hash_seq_search(&scan)) != NULL)
 		destination_forget_targets(destination, route);
+}
+
+/* Any DDL makes the session look through all that it has prepared, so a fresh one comes to pay. */
+void
+destination_note_ddl(Destination *destination)
+{
+	destination->statements_revisited += destination->remote->statements_prepared;
+	destination->is_worn |= destination->statements_revisited > MOST_REVISITED_STATEMENTS;
 }
 
 /* A prepared statement may be planned again at any execution, so this precedes each. */

@@ -52,6 +52,7 @@ typedef struct Destination
 	List *lent_routes;			  /* those with a loan */
 	int64 revision;				  /* of the position row */
 	uint64 rollbacks;
+	int64 statements_revisited; /* by the subscriber, on account of DDL */
 	int forgotten_statements;
 	Planner planner;
 
@@ -82,6 +83,7 @@ extern Target *destination_target(Destination *destination, Bytes encoded_shape)
 
 extern void destination_forget_targets(Destination *destination, Route *route);
 extern void destination_forget_all_targets(Destination *destination);
+extern void destination_note_ddl(Destination *destination);
 
 extern void destination_use_planner(Destination *destination, Planner planner);
 extern void destination_check_targets(Destination *destination, const List *targets);

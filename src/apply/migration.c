@@ -312,6 +312,7 @@ migration_apply(Applier *applier, XLogRecPtr lsn)
 	apply_transaction(&migration);
 	applier->reader.lsn = lsn;
 	applier->migrations++;
+	destination_note_ddl(destination);
 	MemoryContextSwitchTo(caller);
 	MemoryContextDelete(context);
 }
