@@ -2,7 +2,7 @@
 # make test: runs the pg_regress and TAP tests. Besides the variables of sandbox.sh:
 #
 #   TESTS           files of sql/ and test/t/; by default, all of them
-#   JOBS            TAP tests to run at once; by default, 3
+#   JOBS            TAP tests to run at once; by default, 2
 #   REPLICATE_SEED  the seed of the randomized tests; each logs the one it used
 #   REPLICATE_OTHER_PG_CONFIG
 #                   another major version, for the subscriber of the test across versions
@@ -35,7 +35,7 @@ run_tap()
 {
 	(cd "$work/source" && as_server_user TESTDIR="$run" TESTDATADIR="$run/tmp_check" \
 		TESTLOGDIR="$run/tmp_check/log" \
-		prove -I "$(tap_modules)" -I test/lib --timer --jobs "${JOBS:-3}" "$@") && return
+		prove -I "$(tap_modules)" -I test/lib --timer --jobs "${JOBS:-2}" "$@") && return
 	echo "Logs of the TAP tests (regress_log_*) and their servers: $run/tmp_check/log" >&2
 	return 1
 }
