@@ -14,6 +14,7 @@
 #include "api/recovery.h"
 #include "capture/fence.h"
 #include "catalog/query.h"
+#include "remote/connection.h"
 #include "worker/hooks.h"
 #include "worker/process.h"
 #include "worker/upgrade.h"
@@ -43,6 +44,11 @@ _PG_init(void)
 							"Sets how long conflicts, replaced rows and validations are kept.",
 							NULL, &conflict_retention_minutes, conflict_retention_minutes, 0,
 							INT_MAX, PGC_SIGHUP, GUC_UNIT_MIN, NULL, NULL, NULL);
+	DefineCustomIntVariable(
+		"replicate.link_timeout",
+		"Sets how long a link to another server may be silent before it counts as lost.", NULL,
+		&link_timeout_ms, link_timeout_ms, 2000, INT_MAX, PGC_SIGHUP, GUC_UNIT_MS, NULL, NULL,
+		NULL);
 	MarkGUCPrefixReserved(EXTENSION_NAME);
 
 	/* Without the preload, check_setup() must still load the library, to say so. */

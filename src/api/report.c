@@ -11,6 +11,7 @@
 #include "utils/timestamp.h"
 
 #include "api/api.h"
+#include "catalog/publisher.h"
 #include "queue/reader.h"
 #include "queue/scan.h"
 #include "worker/registry.h"
@@ -71,12 +72,14 @@ delivering_until(const MeterReading *reading, XLogRecPtr applied)
 	return reading->delivering_until;
 }
 
-/* Of a subscription's agent, or of capture if the argument is zero. */
+/* Of a subscription's agent or, for zero, of capture.  The second argument is the publisher. */
 Datum
 replicate_worker_report(PG_FUNCTION_ARGS)
 {
 	int32 subscription = PG_GETARG_INT32(0);
-	WorkerKey key = {MyDatabaseId, subscription != 0 ? WORKER_AGENT : WORKER_CAPTURE, subscription};
+	int32 publisher = PG_GETARG_INT32(1);
+	WorkerKey key = subscription != 0 ? (WorkerKey){MyDatabaseId, WORKER_AGENT, subscription}
+									  : (WorkerKey){MyDatabaseId, WORKER_CAPTURE, publisher};
 	XLogRecPtr applied = InvalidXLogRecPtr;
 	MeterReading reading = {0};
 	Report report = {0};
@@ -108,6 +111,7 @@ replicate_worker_report(PG_FUNCTION_ARGS)
 	LWLockRelease(registry->lock);
 	if (worker == NULL)
 		PG_RETURN_NULL();
+	current_publisher = publisher;
 	report_add_unless_zero(&report, delivering_until(&reading, applied));
 	report_add(&report, Int64GetDatum(reading.commands_done), reading.stream != 0);
 	report_add(&report, Float8GetDatum(meter_rate(&reading)), true);
@@ -179,7 +183,8 @@ replicate_backlog_report(PG_FUNCTION_ARGS)
 	Report report = {0};
 	Backlog backlog;
 
-	if (!measure_backlog(PG_GETARG_LSN(1), PG_GETARG_INT32(0), &backlog))
+	current_publisher = PG_GETARG_INT32(0);
+	if (!measure_backlog(PG_GETARG_LSN(2), PG_GETARG_INT32(1), &backlog))
 		PG_RETURN_NULL();
 	report_add_integer(&report, backlog.transactions);
 	report_add_integer(&report, backlog.commands);

@@ -14,6 +14,7 @@
 #include "utils/timestamp.h"
 
 #include "apply/position.h"
+#include "publisher/wal.h"
 
 #define SUBSCRIBER_FORMAT "1"
 
@@ -213,7 +214,7 @@ open_loan(Destination *destination, Route *route, XLogRecPtr lsn)
 		route->loan_from = lsn;
 		destination->lent_routes = lappend(destination->lent_routes, route);
 	}
-	route->loan_until = GetXLogInsertEndRecPtr();
+	route->loan_until = publisher_lsn();
 	MemoryContextSwitchTo(caller);
 }
 
@@ -523,7 +524,7 @@ position_settle_loans(Destination *destination, XLogRecPtr lsn)
 bool
 position_hand_over(Destination *destination, const char *agent_token)
 {
-	uint64 next_xid = U64FromFullTransactionId(ReadNextFullTransactionId());
+	uint64 next_xid = publisher_next_xid();
 	Cut all = {destination->position.lsn, next_xid, next_xid};
 	RemoteRows *moved = remote_query(
 		destination->remote,

@@ -368,8 +368,8 @@ read_owner(Remote *remote, Target *target, const RemoteRows *table)
 }
 
 /* Fills in all that the publisher knows. */
-static Target *
-create_target(const Subscription *subscription, const Article *article, Bytes encoded_shape)
+Target *
+target_create(const Subscription *subscription, const Article *article, Bytes encoded_shape)
 {
 	Target *target = palloc0(sizeof(Target));
 	ArticleOptions *options = &target->options;
@@ -413,7 +413,7 @@ Target *
 target_resolve(Remote *remote, const Subscription *subscription, const Article *article,
 			   Bytes encoded_shape)
 {
-	Target *target = create_target(subscription, article, encoded_shape);
+	Target *target = target_create(subscription, article, encoded_shape);
 	MemoryContext answers = AllocSetContextCreate(target->context, "answers", ALLOCSET_SMALL_SIZES);
 	RemoteRows *table;
 	RemoteRows *columns;

@@ -139,6 +139,8 @@ is_integer_type(Oid type)
 	return type == INT2OID || type == INT4OID || type == INT8OID;
 }
 
+extern Target *target_create(const Subscription *subscription, const Article *article,
+							 Bytes encoded_shape);
 extern Target *target_resolve(Remote *remote, const Subscription *subscription,
 							  const Article *article, Bytes encoded_shape);
 extern Row target_read_row(const Target *target, const RemoteRows *rows, int row, bool key_only);

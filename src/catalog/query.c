@@ -18,6 +18,7 @@
 #include "utils/resowner.h"
 #include "utils/snapmgr.h"
 
+#include "catalog/publisher.h"
 #include "catalog/query.h"
 
 /* Starts a transaction unless one is open, and says which.  The memory context stays. */
@@ -125,6 +126,7 @@ Rows *
 catalog_query(const char *sql, int nparameters, const char *const *parameters)
 {
 	MemoryContext caller = CurrentMemoryContext;
+	int32 publisher = current_publisher;
 	bool began = catalog_begin();
 	Oid *types;
 	Datum *values;
@@ -151,6 +153,7 @@ catalog_query(const char *sql, int nparameters, const char *const *parameters)
 	SPI_finish();
 	PopActiveSnapshot();
 	catalog_end(began);
+	current_publisher = publisher;
 	return rows;
 }
 

@@ -9,6 +9,7 @@
 #include "utils/builtins.h"
 #include "utils/inval.h"
 
+#include "catalog/publisher.h"
 #include "catalog/subscription.h"
 
 /* Whoever changes the articles invalidates their table's cache entry. */
@@ -40,13 +41,10 @@ subscription_is_stale(void)
 	return is_stale;
 }
 
+/* The rows are those of replicate.articles_under(), in the order of their ids. */
 void
-subscription_load_articles(Subscription *subscription)
+subscription_take_articles(Subscription *subscription, const Rows *rows)
 {
-	Rows *rows = catalog_query(
-		"SELECT * FROM replicate.agent_articles WHERE subscription = $1::int ORDER BY id",
-		PARAMETERS(integer_to_text(subscription->id)));
-
 	subscription->articles = NIL;
 	subscription->articles_stamp = subscription->names_stamp = 0;
 	for (int i = 0; i < rows->count; i++)
@@ -138,7 +136,7 @@ subscription_lock(int32 id, bool exclusively)
 	catalog_end(began);
 }
 
-/* Returns NULL if the subscription is gone. */
+/* Makes its publisher the current one.  Returns NULL if the subscription is gone. */
 Subscription *
 subscription_load(int32 id)
 {
@@ -147,14 +145,16 @@ subscription_load(int32 id)
 
 	is_stale = false;
 	rows = catalog_query(
-		"SELECT *, replicate.lineage() FROM replicate.agent_settings WHERE id = $1::int",
+		"SELECT *, replicate.lineage(publisher) FROM replicate.agent_settings WHERE id = $1::int",
 		PARAMETERS(integer_to_text(id)));
 	if (rows->count == 0)
 		return NULL;
 	subscription->id = id;
 	subscription->name = rows_text(rows, 0, "name");
 	subscription->token = rows_text(rows, 0, "token");
-	subscription->publication = (int32) rows_integer(rows, 0, "publication_id");
+	current_publisher = subscription->publisher = (int32) rows_integer(rows, 0, "publisher");
+	subscription->publication = (int32) rows_integer(rows, 0, "source_id");
+	subscription->terms = rows_text(rows, 0, "terms");
 	subscription->dsn = rows_text(rows, 0, "dsn");
 	subscription->needs_password = rows_boolean(rows, 0, "needs_password");
 	subscription->repairs_conflicts = rows_boolean(rows, 0, "repairs_conflicts");
@@ -180,7 +180,11 @@ subscription_load(int32 id)
 	subscription->trusted_lsn = rows_lsn(rows, 0, "trusted_lsn");
 	subscription->trusted_snapshot = rows_text(rows, 0, "trusted_snapshot");
 	subscription->apply_delay = rows_integer(rows, 0, "apply_delay");
-	subscription_load_articles(subscription);
+	subscription_take_articles(
+		subscription,
+		catalog_query(
+			"SELECT * FROM replicate.agent_articles WHERE subscription = $1::int ORDER BY id",
+			PARAMETERS(integer_to_text(id))));
 	load_skips(subscription);
 	return subscription;
 }

@@ -34,7 +34,9 @@ typedef struct Subscription
 	int32 id;
 	char *name;
 	char *token; /* names it on the subscriber, where ids of several publishers meet */
-	int32 publication;
+	int32 publisher;
+	int32 publication; /* as the publisher numbers it */
+	char *terms;	   /* what SQL there needs to know of the subscription */
 	char *dsn;
 	bool needs_password;
 	bool repairs_conflicts;
@@ -79,7 +81,7 @@ typedef struct FaultPlace
 
 extern Subscription *subscription_load(int32 id);
 extern List *articles_tables(const List *articles);
-extern void subscription_load_articles(Subscription *subscription);
+extern void subscription_take_articles(Subscription *subscription, const Rows *rows);
 extern bool subscription_skips_part(const Subscription *subscription, XLogRecPtr lsn);
 extern bool subscription_skips(const Subscription *subscription, XLogRecPtr lsn, Oid relid);
 extern void subscription_lock(int32 id, bool exclusively);

@@ -1,6 +1,6 @@
 /*
  * connection.c
- *	  Connections to a subscriber.
+ *	  Connections to other servers.
  *
  * Only the lookup of a host name blocks in libpq.  Every other wait is on the latch as well, so
  * that a hung network cannot hold up a cancel or a shutdown.  Connections and results belong to the
@@ -21,6 +21,8 @@
 
 #define FIRST_WATCH_MS 500
 #define WATCH_INTERVAL_MS 1000
+
+int link_timeout_ms = 60000;
 
 /* The user's connection string overrides these. */
 static const Setting connection_defaults[] = {
@@ -153,13 +155,14 @@ start_connection(const char *dsn)
 }
 
 pg_noreturn static void
-report_connect_failure(const char *reason)
+report_connect_failure(const Remote *remote, const char *reason)
 {
 	ereport(ERROR, errcode(ERRCODE_SQLCLIENT_UNABLE_TO_ESTABLISH_SQLCONNECTION),
-			errmsg("could not connect to the subscriber: %s", reason),
-			errhint("Check that the subscriber is running, that the host, port, database, user and "
+			errmsg("could not connect to the %s: %s", remote->peer, reason),
+			errhint("Check that the %s is running, that the host, port, database, user and "
 					"password in the connection string are right, and that its pg_hba.conf admits "
-					"this server."));
+					"this server.",
+					remote->peer));
 }
 
 /* libpq leaves connect_timeout to those who poll. */
@@ -189,10 +192,10 @@ complete_connection(Remote *remote)
 		long remaining = TimestampDifferenceMilliseconds(GetCurrentTimestamp(), deadline);
 
 		if (PQstatus(connection) == CONNECTION_BAD)
-			report_connect_failure(pchomp(PQerrorMessage(connection)));
+			report_connect_failure(remote, pchomp(PQerrorMessage(connection)));
 		if (remaining == 0)
-			report_connect_failure(psprintf("timeout expired for %s, port %s", PQhost(connection),
-											PQport(connection)));
+			report_connect_failure(remote, psprintf("timeout expired for %s, port %s",
+													PQhost(connection), PQport(connection)));
 		if (wait_for_socket(remote, event, remaining, WAIT_FOR_SUBSCRIBER))
 			status = PQconnectPoll(connection);
 	}
@@ -234,7 +237,7 @@ report_missing_password(void)
 
 /* needs_password keeps those who are no superusers from borrowing the server's credentials. */
 Remote *
-remote_connect(const char *dsn, bool needs_password)
+remote_connect_to(const char *peer, const char *dsn, bool needs_password)
 {
 	Remote *remote = palloc0(sizeof(Remote));
 
@@ -242,6 +245,7 @@ remote_connect(const char *dsn, bool needs_password)
 		report_missing_password();
 
 	ReserveExternalFD();
+	remote->peer = peer;
 	remote->context = CurrentMemoryContext;
 	free_with_context(close_connection, remote);
 	remote->connection = start_connection(dsn);
@@ -250,6 +254,44 @@ remote_connect(const char *dsn, bool needs_password)
 		report_missing_password();
 	pin_settings(remote);
 	return remote;
+}
+
+Remote *
+remote_connect(const char *dsn, bool needs_password)
+{
+	return remote_connect_to(PEER_SUBSCRIBER, dsn, needs_password);
+}
+
+static void
+relay_notice(void *argument, const PGresult *result)
+{
+	const char *hint = PQresultErrorField(result, PG_DIAG_MESSAGE_HINT);
+
+	ereport(NOTICE, errmsg_internal("%s", PQresultErrorField(result, PG_DIAG_MESSAGE_PRIMARY)),
+			hint ? errhint("%s", hint) : 0);
+}
+
+void
+remote_relay_notices(Remote *remote)
+{
+	PQsetNoticeReceiver(remote->connection, relay_notice, NULL);
+}
+
+/* Can a statement be sent?  A server that has gone has left its last words, hence two reads. */
+bool
+remote_is_ready(Remote *remote)
+{
+	for (int reads = 0; reads < 2; reads++)
+		if (!PQconsumeInput(remote->connection))
+			return false;
+	return PQtransactionStatus(remote->connection) != PQTRANS_ACTIVE;
+}
+
+/* Would taking the next result wait? */
+bool
+remote_is_busy(Remote *remote)
+{
+	return PQisBusy(remote->connection);
 }
 
 char *
@@ -293,17 +335,20 @@ remote_check_sent(Remote *remote, int result)
 {
 	if (result <= 0)
 		ereport(ERROR, errcode(ERRCODE_CONNECTION_FAILURE),
-				errmsg("lost the connection to the subscriber: %s",
+				errmsg("lost the connection to the %s: %s", remote->peer,
 					   pchomp(PQerrorMessage(remote->connection))),
-				errhint("Check that the subscriber is running and can be reached."));
+				errhint("Check that the %s is running and can be reached.", remote->peer));
 }
 
-/* Sleeps until the latch is set or the time is up, but notices if the subscriber goes away. */
-void
+/* Sleeps until the latch is set, the time is up or the peer is heard from, and says if it was that.
+ */
+bool
 remote_idle(Remote *remote, long timeout_ms)
 {
-	if (wait_for_socket(remote, WL_SOCKET_READABLE, timeout_ms, WAIT_FOR_WORK))
-		remote_check_sent(remote, PQconsumeInput(remote->connection));
+	if (!wait_for_socket(remote, WL_SOCKET_READABLE, timeout_ms, WAIT_FOR_WORK))
+		return false;
+	remote_check_sent(remote, PQconsumeInput(remote->connection));
+	return true;
 }
 
 /* The watcher is called now and then during a long wait for the subscriber, and once after it. */
@@ -378,6 +423,7 @@ remote_failure_of(Remote *remote, const PGresult *result)
 								: ERRCODE_CONNECTION_FAILURE;
 	if (state != NULL && strcmp(state, ROW_COUNT_STATE) == 0)
 		failure->sqlerrcode = 0;
+	failure->peer = remote->peer;
 	failure->message = copy_field(result, PG_DIAG_MESSAGE_PRIMARY);
 	failure->detail = copy_field(result, PG_DIAG_MESSAGE_DETAIL);
 	failure->hint = copy_field(result, PG_DIAG_MESSAGE_HINT);
@@ -407,13 +453,15 @@ error_may_pass(int sqlerrcode)
 	}
 }
 
-/* Passes the subscriber's error on.  doing completes "could not", or is NULL. */
+/* Passes the peer's error on.  doing completes "could not", or is NULL. */
 void
 remote_raise(const RemoteFailure *failure, const char *doing)
 {
+	const char *peer = failure->peer ? failure->peer : PEER_SUBSCRIBER;
+
 	ereport(ERROR, errcode(failure->sqlerrcode ? failure->sqlerrcode : ERRCODE_DATA_EXCEPTION),
-			doing ? errmsg("could not %s on the subscriber: %s", doing, failure->message)
-				  : errmsg("error on the subscriber: %s", failure->message),
+			doing ? errmsg("could not %s on the %s: %s", doing, peer, failure->message)
+				  : errmsg("error on the %s: %s", peer, failure->message),
 			failure->detail ? errdetail_internal("%s", failure->detail) : 0,
 			failure->hint ? errhint("%s", failure->hint) : 0);
 }
@@ -460,4 +508,18 @@ remote_query(Remote *remote, const char *sql, int nparameters, const char *const
 	remote_check_sent(remote, PQsendQueryParams(remote->connection, sql, nparameters, NULL,
 												parameters, NULL, NULL, 0));
 	return remote_receive_rows(remote);
+}
+
+/* Starts a statement whose parameters and results are binary. */
+void
+remote_send_binary(Remote *remote, const char *sql, int nparameters, const char *const *values,
+				   const int *sizes)
+{
+	int *formats = palloc(nparameters * sizeof(int));
+
+	for (int i = 0; i < nparameters; i++)
+		formats[i] = 1;
+	remote_check_sent(remote, PQsendQueryParams(remote->connection, sql, nparameters, NULL, values,
+												sizes, formats, 1));
+	remote_flush(remote);
 }

@@ -1,6 +1,6 @@
 /*
  * connection.h
- *	  Connections to a subscriber.
+ *	  Connections to other servers.
  */
 #ifndef REPLICATE_CONNECTION_H
 #define REPLICATE_CONNECTION_H
@@ -13,7 +13,11 @@
 /* What our own code there raises when a statement touches an unexpected number of rows */
 #define ROW_COUNT_STATE "RP001"
 
-/* What went wrong on the subscriber. */
+/* What the other server is to us, for messages */
+#define PEER_SUBSCRIBER "subscriber"
+#define PEER_PUBLISHER "publisher"
+
+/* What went wrong on the other server. */
 typedef struct RemoteFailure
 {
 	int sqlerrcode; /* zero if a statement only touched an unexpected number of rows */
@@ -21,7 +25,8 @@ typedef struct RemoteFailure
 	char *detail;
 	char *hint;
 	char *constraint;
-	const void *tag; /* as passed with the statement */
+	const void *tag;  /* as passed with the statement */
+	const char *peer; /* NULL stands for the subscriber */
 } RemoteFailure;
 
 typedef void (*RemoteWatcher)(void *argument, bool is_waiting);
@@ -30,6 +35,7 @@ typedef void (*RemoteWatcher)(void *argument, bool is_waiting);
 typedef struct Remote
 {
 	PGconn *connection;
+	const char *peer;
 	MemoryContext context;
 	List *awaited; /* statements whose results have not been read */
 	RemoteFailure *failure;
@@ -39,7 +45,14 @@ typedef struct Remote
 	void *watcher_argument;
 } Remote;
 
+/* The silence after which a link counts as lost */
+extern int link_timeout_ms;
+
 extern Remote *remote_connect(const char *dsn, bool needs_password);
+extern Remote *remote_connect_to(const char *peer, const char *dsn, bool needs_password);
+extern void remote_relay_notices(Remote *remote);
+extern bool remote_is_ready(Remote *remote);
+extern bool remote_is_busy(Remote *remote);
 extern char *remote_address(const Remote *remote);
 extern char *remote_redact(const char *dsn);
 extern const char *remote_encoding(const Remote *remote);
@@ -47,9 +60,11 @@ extern bool remote_in_transaction(const Remote *remote);
 extern int remote_pid(const Remote *remote);
 extern void remote_watch(Remote *remote, RemoteWatcher watcher, void *argument);
 extern int remote_version(const Remote *remote);
-extern void remote_idle(Remote *remote, long timeout_ms);
+extern bool remote_idle(Remote *remote, long timeout_ms);
 
 extern void remote_send(Remote *remote, const char *sql);
+extern void remote_send_binary(Remote *remote, const char *sql, int nparameters,
+							   const char *const *values, const int *sizes);
 extern RemoteRows *remote_receive_rows(Remote *remote);
 extern void remote_run(Remote *remote, const char *sql);
 extern RemoteRows *remote_query(Remote *remote, const char *sql, int nparameters,

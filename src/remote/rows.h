@@ -18,6 +18,12 @@ extern Rows *remote_as_rows(const RemoteRows *rows);
 extern char *remote_row_to_json(const RemoteRows *rows, int row);
 
 static inline int
+remote_size(const RemoteRows *rows, int row, const char *column)
+{
+	return PQgetlength(rows, row, PQfnumber(rows, column));
+}
+
+static inline int
 remote_count(const RemoteRows *rows)
 {
 	return PQntuples(rows);

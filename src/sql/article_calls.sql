@@ -19,7 +19,7 @@ LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
     SELECT replicate.enter_ddl_gate();
     SELECT count(*) FROM replicate.emit_record(publication, event || jsonb_build_object(
                'id', gen_random_uuid(), 'tag', 'ARTICLE', 'text', '-- ' || what, 'by_superuser', true))
-     WHERE EXISTS (SELECT FROM replicate.subscription_settings WHERE publication_id = publication);
+     WHERE replicate.may_have_subscribers(publication);
 $$;
 
 CREATE FUNCTION replicate.store_options(publication int, table_id regclass, o replicate.article_options)
@@ -50,7 +50,7 @@ DECLARE
                       WHERE publication_id = publication AND relid = ANY (tables));
 BEGIN
     IF replicate.is_reshaping(old) <> replicate.is_reshaping(new) AND NOT is_moved AND cardinality(tables) > 1
-        AND EXISTS (SELECT FROM replicate.subscription_settings WHERE publication_id = publication)
+        AND replicate.may_have_subscribers(publication)
     THEN
         PERFORM replicate.fail('feature_not_supported',
             format('cannot give or take the column list of table %s, which has partitions or children',

@@ -170,6 +170,15 @@ LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
      WHERE l.publication_id = publication AND applies
 $$;
 
+-- The tables whose partitions are merged and chosen by text, with the strategy of that choice.
+CREATE FUNCTION replicate.merged_by_text(publication int) RETURNS jsonb
+LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
+    SELECT jsonb_agg(DISTINCT jsonb_build_object('name', copy_of::regclass, 'strategy', strategy))
+      FROM replicate.published, replicate.partition_keys(relid)
+     WHERE publication_id = publication AND (options).scope IS NOT NULL
+       AND (strategy = 'h' AND collation_id <> 0 OR strategy = 'r' AND collation_id = '"default"'::regcollation)
+$$;
+
 -- The subscriber finds a partition's rows in a merged copy by the partition's bounds.
 CREATE FUNCTION replicate.require_same_bounds(subscription int) RETURNS void
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
@@ -183,19 +192,16 @@ DECLARE
     there jsonb;
 BEGIN
     SELECT * INTO s FROM replicate.subscription_settings WHERE id = subscription;
-    FOR merged IN SELECT DISTINCT copy_of, strategy::text
-                    FROM replicate.published, replicate.partition_keys(relid)
-                   WHERE publication_id = s.publication_id AND (options).scope IS NOT NULL
-                     AND (strategy = 'h' AND collation_id <> 0
-                          OR strategy = 'r' AND collation_id = '"default"'::regcollation)
+    FOR merged IN SELECT * FROM jsonb_to_recordset(replicate.ask_publication(
+                      s.publication_id, 'SELECT replicate.merged_by_text($1::int)')::jsonb) m(name text, strategy text)
     LOOP
-        EXECUTE format('SELECT to_jsonb(q) FROM (%s) q', query) INTO here;
+        here := coalesce(here, replicate.ask_publisher(replicate.publisher_of(s.publication_id),
+                                                       format('SELECT to_jsonb(q) FROM (%s) q', query))::jsonb);
         there := coalesce(there, replicate.ask_subscriber(s.dsn, s.needs_password, query)::jsonb);
         PERFORM replicate.fail('feature_not_supported',
-                    format('cannot merge the partitions of table %s for subscription "%s"',
-                           merged.copy_of::regclass, s.name),
-                    'Publish the table without target and columns, or give each partition its own.',
-                    'They are chosen by text, and the subscriber has another encoding or collation.')
+            format('cannot merge the partitions of table %s for subscription "%s"', merged.name, s.name),
+            'Publish the table without target and columns, or give each partition its own.',
+            'They are chosen by text, and the subscriber has another encoding or collation.')
           WHERE here ->> merged.strategy <> there ->> merged.strategy;
     END LOOP;
 END

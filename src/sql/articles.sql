@@ -140,7 +140,8 @@ CREATE FUNCTION replicate.review_tables() RETURNS void
 LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
     DELETE FROM replicate.publication_tables WHERE NOT EXISTS (SELECT FROM pg_class WHERE oid = relid);
     DELETE FROM replicate.table_drift d WHERE NOT EXISTS (
-        SELECT FROM replicate.agent_articles a WHERE (a.subscription, a.relid) = (d.subscription_id, d.relid));
+        SELECT FROM replicate.subscription_settings s JOIN replicate.offered_tables t USING (publication_id)
+         WHERE (s.id, t.relid) = (d.subscription_id, d.relid));
     UPDATE replicate.publication_settings
        SET tables = ARRAY(SELECT t FROM unnest(tables) t JOIN pg_class c ON c.oid = t),
            schemas = ARRAY(SELECT s FROM unnest(schemas) s JOIN pg_namespace n ON n.oid = s)
@@ -152,17 +153,6 @@ LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
     -- DDL that holds a table may be waiting for the article that was just made of it.
     SELECT replicate.ensure_identity(NULL, patience => '1 s');
 $$;
-
-CREATE VIEW replicate.agent_articles WITH (security_invoker) AS
-SELECT s.id AS subscription, t.id, t.relid, t.target, hashtextextended(t.target COLLATE "C", t.id) AS name_stamp,
-       CASE WHEN t.id <= s.last_initial_article THEN s.init ELSE t.init END AS init,
-       replicate.has_parameters((t.options).filter) OR t.relid = ANY (f.family) AS has_parameters
-  FROM replicate.subscription_settings s
-  CROSS JOIN LATERAL (SELECT ARRAY(SELECT replicate.join_family(s.publication_id, ARRAY(
-      SELECT relid FROM replicate.article_settings
-       WHERE publication_id = s.publication_id AND replicate.has_parameters((options).filter)))) OFFSET 0) f(family)
-  JOIN replicate.published t USING (publication_id)
- WHERE t.target IS NOT NULL;
 
 CREATE FUNCTION replicate.published_schemas(p replicate.publication_settings) RETURNS oid[] LANGUAGE sql STABLE
     RETURN ARRAY(SELECT oid FROM pg_catalog.pg_namespace

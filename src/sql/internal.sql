@@ -38,7 +38,7 @@ CREATE FUNCTION replicate.take_trusted_cut(
 LANGUAGE c STRICT AS 'MODULE_PATHNAME', 'replicate_take_trusted_cut';
 
 CREATE FUNCTION replicate.worker_report(
-    subscription int, OUT pid int, OUT trouble text, OUT lsn pg_lsn, OUT caught_up_at timestamptz,
+    subscription int, publisher int, OUT pid int, OUT trouble text, OUT lsn pg_lsn, OUT caught_up_at timestamptz,
     OUT is_behind boolean, OUT delivering_until pg_lsn, OUT commands_done bigint, OUT rate float8,
     OUT waiting_for text)
 LANGUAGE c STRICT AS 'MODULE_PATHNAME', 'replicate_worker_report';
@@ -51,7 +51,7 @@ RETURNS SETOF record ROWS 2
 LANGUAGE c AS 'MODULE_PATHNAME', 'replicate_progress_report';
 
 CREATE FUNCTION replicate.backlog_report(
-    publication int, after pg_lsn,
+    publisher int, publication int, after pg_lsn,
     OUT transactions bigint, OUT commands bigint, OUT oldest_commit timestamptz)
 LANGUAGE c STRICT AS 'MODULE_PATHNAME', 'replicate_backlog_report';
 
@@ -97,8 +97,9 @@ RETURN (SELECT rolsuper FROM pg_catalog.pg_roles WHERE oid = replicate.caller())
 -- Grows with each article that has to be loaded.
 CREATE FUNCTION replicate.articles_stamp(publication int) RETURNS bigint
 LANGUAGE sql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp
-    RETURN (SELECT coalesce(max(id), 0) FROM replicate.publication_tables
-             WHERE publication_id = publication AND init <> 'stream');
+    RETURN coalesce((SELECT articles_stamp FROM replicate.remote_publications WHERE id = publication),
+                (SELECT max(id) FROM replicate.publication_tables
+                  WHERE publication_id = publication AND init <> 'stream'), 0);
 
 CREATE VIEW replicate.due_checks WITH (security_invoker) AS
 SELECT id AS subscription, validated_at + validate_every AS due_at
@@ -112,43 +113,44 @@ SELECT s.id AS subscription,
        CASE WHEN ready_stamp >= replicate.articles_stamp(p.id) THEN refreshed_at + schedule
             ELSE '-infinity' END AS due_at
   FROM replicate.subscription_settings s JOIN replicate.subscription_state USING (id)
-  JOIN replicate.publication_settings p ON p.id = s.publication_id
+  JOIN replicate.offered_publications p ON p.id = s.publication_id
  WHERE p.kind = 'snapshot';
 
 CREATE VIEW replicate.wanted_workers WITH (security_invoker) AS
 SELECT 'capture' AS kind, 0 AS subscription FROM replicate.capture_settings
- WHERE NOT paused AND EXISTS (SELECT FROM replicate.publication_settings WHERE kind <> 'snapshot')
+ WHERE NOT paused AND distributor IS NULL
+   AND EXISTS (SELECT FROM replicate.publication_settings WHERE kind <> 'snapshot')
 UNION ALL
 SELECT w.* FROM replicate.capture_settings,
        (SELECT kind, id FROM replicate.subscription_settings JOIN replicate.subscription_state USING (id),
                LATERAL (VALUES ('agent', id NOT IN (SELECT subscription FROM replicate.due_refreshes
-                                            WHERE (due_at <= clock_timestamp()) IS NOT TRUE)),
-                        ('loader', loader_lsn IS NOT NULL),
+                                                     WHERE (due_at <= clock_timestamp()) IS NOT TRUE)),
+                               ('loader', loader_lsn IS NOT NULL),
                                ('validator', id IN (SELECT subscription FROM replicate.due_checks
                                                      WHERE due_at <= now()))) k(kind, is_wanted)
          WHERE is_wanted AND NOT paused AND NOT stopped
+           AND publication_id NOT IN (SELECT r.id FROM replicate.remote_publications r WHERE is_dropped)
         UNION ALL
-        SELECT 'farewell', id FROM replicate.dropped_subscriptions) w
+        SELECT 'farewell', id FROM replicate.dropped_subscriptions
+        UNION ALL
+        SELECT 'capture', id FROM replicate.publisher_settings, replicate.capture_settings WHERE NOT paused) w
  WHERE identity = replicate.server_identity();
 
 CREATE VIEW replicate.agent_settings WITH (security_invoker) AS
-SELECT id, name, token, publication_id, dsn, needs_password, epoch, loader_token,
+SELECT s.id, s.name, token, publisher, source_id, dsn, needs_password, epoch, loader_token,
+       ROW(source_id, init, last_initial_article)::replicate.terms AS terms,
        trusted_head, trusted_lsn, trusted_snapshot, incarnation, seed, init = 'again' AS has_started_over,
-       init = 'nosync' AS is_nosync,
-       (SELECT sync_with_backup FROM replicate.publication_settings p WHERE p.id = publication_id),
+       init = 'nosync' AS is_nosync, sync_with_backup,
        expired_at IS NOT NULL AS is_expired, stopped AND error_code = '72002' AS is_rewound,
-       id IN (SELECT subscription FROM replicate.due_refreshes) AS is_snapshot,
-       parameters, (SELECT replicate_ddl FROM replicate.publication_settings p WHERE p.id = publication_id),
-       publication_id IN (SELECT a.publication_id FROM replicate.article_settings a
-                           WHERE (options).join_parent IS NOT NULL) AS has_joins,
+       kind = 'snapshot' AS is_snapshot, parameters, replicate_ddl, has_joins,
        (extract(epoch FROM apply_delay) * 1000000)::bigint AS apply_delay,
        on_conflict = 'repair' AS repairs_conflicts,
-       id IN (SELECT subscription FROM replicate.wanted_workers) AS is_runnable,
+       s.id IN (SELECT subscription FROM replicate.wanted_workers w WHERE w.kind <> 'capture') AS is_runnable,
        last_error IS NOT NULL AS has_error,
        left(error_code, 2) IN ('08', '57') AS has_connection_error,
        durable_lsn IS NOT NULL AS has_position
-  FROM replicate.subscription_settings JOIN replicate.subscription_state USING (id),
-       replicate.capture_settings;
+  FROM replicate.subscription_settings s JOIN replicate.subscription_state USING (id)
+  JOIN replicate.offered_publications p ON p.id = publication_id, replicate.capture_settings;
 
 CREATE FUNCTION replicate.clear_error(subscription int) RETURNS void
 LANGUAGE sql

@@ -42,7 +42,7 @@ GRANT SELECT ON replicate.status, replicate.capture_status, replicate.progress, 
 GRANT EXECUTE ON FUNCTION replicate.is_preloaded, replicate.server_identity, replicate.worker_report,
     replicate.progress_report, replicate.backlog_report, replicate.articles_stamp, replicate.segment_size,
     replicate.slot_name, replicate.redact, replicate.may_see_error, replicate.visible_error, replicate.join_hint,
-    replicate.describe_articles, replicate.next_commit_time
+    replicate.describe_articles, replicate.next_commit_time, replicate.origin, replicate.table_name
     TO pg_monitor;
 GRANT SELECT ON replicate.switchovers TO pg_monitor;
 

@@ -39,6 +39,13 @@ BEGIN
 END
 $$;
 
+-- May the caller have all of a publication sent elsewhere?
+CREATE FUNCTION replicate.require_subscribable(publication int) RETURNS void
+LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
+    SELECT replicate.require_publisher_rights(replicate.publisher_of(publication));
+    SELECT replicate.require_readable(p) FROM replicate.publication_settings p WHERE id = publication;
+$$;
+
 -- Notes what the first copy creates for the sake of the listed tables and the schemas.
 CREATE FUNCTION replicate.record_needs(p replicate.publication_settings, listed oid[]) RETURNS void
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET enable_seqscan = off SET jit = off

@@ -7,7 +7,7 @@ CREATE FUNCTION replicate.synchronize(name text) RETURNS void
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     s replicate.subscription_settings := replicate.find_subscription(name);
-    p replicate.publication_settings := (SELECT p FROM replicate.publication_settings p WHERE id = s.publication_id);
+    p replicate.offered_publications := (SELECT p FROM replicate.offered_publications p WHERE id = s.publication_id);
 BEGIN
     IF p.kind <> 'snapshot' THEN
         PERFORM replicate.fail('wrong_object_type', format('subscription "%s" is delivered continuously', s.name),
@@ -21,7 +21,7 @@ BEGIN
                                'Call it after BEGIN ISOLATION LEVEL READ COMMITTED.');
     END IF;
     PERFORM replicate.require_original();
-    PERFORM replicate.require_readable(p);
+    PERFORM replicate.require_subscribable(p.id);
     PERFORM replicate.refresh_now(s.id);
 
     -- The schedule counts from now.

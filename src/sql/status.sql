@@ -27,7 +27,7 @@ SELECT CASE WHEN paused THEN 'paused'
        CASE WHEN w.is_behind THEN w.caught_up_at END AS behind_since,
        coalesce(s.last_error, t.problem) AS last_error, coalesce(s.hint, t.hint) AS hint
   FROM replicate.capture_settings, replicate.capture_state s,
-       replicate.worker_report(0) w LEFT JOIN replicate.worker_troubles t USING (trouble)
+       replicate.worker_report(0, 0) w LEFT JOIN replicate.worker_troubles t USING (trouble)
  LIMIT 1;
 
 CREATE VIEW replicate.capture_status AS
@@ -88,7 +88,7 @@ SELECT id, s.name, s.publication_id, s.apply_delay, r.is_ready, st.refreshed_at,
  LEFT JOIN replicate.due_refreshes refresh ON refresh.subscription = id
   LEFT JOIN replicate.capture_health c ON refresh.subscription IS NULL
   LEFT JOIN replicate.expiry_notices expiry USING (id)
- CROSS JOIN LATERAL replicate.worker_report(id) w
+ CROSS JOIN LATERAL replicate.worker_report(id, 0) w
  CROSS JOIN LATERAL (SELECT (st.ready_stamp >= replicate.articles_stamp(s.publication_id)) IS TRUE
                      OFFSET 0) r(is_ready)
   LEFT JOIN LATERAL (
@@ -171,7 +171,7 @@ SELECT d.name AS subscription, p.name AS publication,
        CASE WHEN replicate.may_see_error('') THEN d.error_key::jsonb END AS error_key, d.error_lsn, d.warning
   FROM replicate.delivery_state d JOIN replicate.findings f USING (id)
   JOIN replicate.publication_settings p ON p.id = d.publication_id,
-       replicate.backlog_report(p.id, d.applied_lsn) b,
+       replicate.backlog_report(0, p.id, d.applied_lsn) b,
        LATERAL (SELECT b.transactions - count(*) FILTER (WHERE is_last_part),
                        b.commands - coalesce(sum(commands), 0)::bigint,
                        CASE WHEN b.transactions > count(*) FILTER (WHERE is_last_part) THEN b.oldest_commit END
@@ -186,8 +186,8 @@ SELECT s.name AS subscription, p.operation, p.phase, p.object,
   FROM (SELECT * FROM replicate.progress_report()
         UNION ALL
         SELECT id, 'delivery', 'applying a large transaction', delivering_until::text, NULL, NULL, commands_done,
-               (SELECT t.commands FROM replicate.backlog_report(publication_id, applied_lsn) t)
-                - (SELECT t.commands FROM replicate.backlog_report(publication_id, delivering_until) t), NULL
+               (SELECT t.commands FROM replicate.backlog_report(0, publication_id, applied_lsn) t)
+                - (SELECT t.commands FROM replicate.backlog_report(0, publication_id, delivering_until) t), NULL
           FROM replicate.delivery_state WHERE commands_done IS NOT NULL) p
   JOIN replicate.subscription_settings s ON s.id = p.subscription,
        LATERAL (SELECT least(coalesce(100 * rows_done / nullif(rows_total, 0),

@@ -19,7 +19,8 @@ $$;
 -- The configuration, and what the workers record.  Users see these through the views.
 
 CREATE TABLE replicate.capture_state (
-    only_row   boolean PRIMARY KEY DEFAULT true CHECK (only_row),
+    -- Here and elsewhere, 0 is this database.
+    publisher int PRIMARY KEY DEFAULT 0,
     -- Every commit up to here, or up to the queue's head if that is later, has been queued.
     watermark  pg_lsn,
     last_gap   text,
@@ -39,7 +40,13 @@ CREATE TABLE replicate.capture_settings (
     identity text,
     epoch    bigint NOT NULL DEFAULT 1,
     -- From backup_completed()
-    backup_lsn pg_lsn
+    backup_lsn pg_lsn,
+    -- The remote distributor that has this database's queue, the epoch that it was last seen with,
+    -- and the major versions of its subscribers
+    distributor text,
+    distributor_token uuid,
+    distributor_epoch bigint,
+    distributed_versions int[] NOT NULL DEFAULT '{}'
 );
 INSERT INTO replicate.capture_settings DEFAULT VALUES;
 
@@ -131,8 +138,9 @@ CREATE TABLE replicate.subscription_settings (
     id             int GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
     name           text NOT NULL UNIQUE,
     token          uuid NOT NULL DEFAULT gen_random_uuid(),
-    publication_id int NOT NULL REFERENCES replicate.publication_settings,
-    dsn            text NOT NULL,
+    -- In offered_publications
+    publication_id int NOT NULL,
+    dsn text NOT NULL,
     needs_password boolean NOT NULL,
     address        text,
     loader_token   uuid NOT NULL DEFAULT gen_random_uuid(),

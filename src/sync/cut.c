@@ -17,6 +17,7 @@
 #include "utils/snapmgr.h"
 
 #include "capture/ddl.h"
+#include "publisher/link.h"
 #include "queue/reader.h"
 #include "queue/scan.h"
 #include "sync/cut.h"
@@ -113,7 +114,11 @@ cut_freeze_schema(Subscription *subscription)
 		Oid busy;
 
 		hold_off_ddl();
-		subscription_load_articles(subscription);
+		subscription_take_articles(
+			subscription,
+			publisher_query(
+				"SELECT * FROM replicate.articles_under($1::replicate.terms) ORDER BY id",
+				PARAMETERS(subscription->terms)));
 		busy = try_locking(articles_tables(subscription->articles));
 		if (!OidIsValid(busy))
 			return;

@@ -24,6 +24,7 @@
 #include "apply/repair.h"
 #include "apply/sequences.h"
 #include "apply/watch.h"
+#include "publisher/wal.h"
 #include "queue/reader.h"
 #include "sync/initialize.h"
 #include "sync/refresh.h"
@@ -48,6 +49,8 @@ static void
 make_durable(Agent *agent)
 {
 	position_make_durable(agent->destination);
+	agent->subscription->is_expired &=
+		agent->durable_at == 0 || agent->durable_lsn == agent->destination->position.lsn;
 	agent->durable_lsn = agent->destination->position.lsn;
 	agent->durable_at = GetCurrentTimestamp();
 	subscription_store_position(agent->subscription->id, agent->durable_lsn);
@@ -124,12 +127,9 @@ agent_start(Agent *agent)
 		return outcome;
 
 	agent->last_cut = initialize_last_cut(agent->destination);
-	agent->articles_read_at = GetXLogInsertEndRecPtr();
+	agent->articles_read_at = Max(publisher_known_lsn(), agent->last_cut);
 	agent->destination->has_conflicts = true;
 
-	/* The first progress ends an expiry, and so is recorded at once. */
-	if (subscription->is_expired)
-		agent->durable_at = 0;
 	agent->applier = applier_create(agent->destination);
 	MemoryContextSwitchTo(
 		AllocSetContextCreate(CurrentMemoryContext, "step", ALLOCSET_DEFAULT_SIZES));
@@ -282,6 +282,9 @@ durability_timeout(const Agent *agent)
 {
 	if (agent->durable_lsn == agent->destination->position.lsn)
 		return CONFLICT_INTERVAL_MS;
+	/* The first progress ends an expiry, and so is recorded at once. */
+	if (agent->subscription->is_expired)
+		return 0;
 	return milliseconds_left(agent->durable_at, DURABILITY_INTERVAL_MS);
 }
 

@@ -96,7 +96,7 @@ after_commit(void)
 		registry_wake(WORKER_MANAGER);
 	if (XactLastCommitEnd != last_commit && replorigin_session_origin != DoNotReplicateId &&
 		OidIsValid(MyDatabaseId))
-		registry_request_capture(XactLastCommitEnd, wakes_workers);
+		registry_note_commit(XactLastCommitEnd, wakes_workers);
 	last_commit = XactLastCommitEnd;
 }
 

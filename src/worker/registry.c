@@ -17,6 +17,7 @@
 #include "utils/timestamp.h"
 
 #include "catalog/query.h"
+#include "catalog/publisher.h"
 #include "wait_event.h"
 #include "worker/registry.h"
 
@@ -309,7 +310,13 @@ registry_stop_database(Oid database)
 	while (registry_has_workers(database, WORKER_NONE))
 	{
 		LWLockAcquire(registry->lock, LW_EXCLUSIVE);
-		foreach_worker(worker) if (worker->key.database == database) dismiss(worker);
+		foreach_worker(worker) if (worker->key.database == database)
+		{
+			/* A distributor's session is not wanted, and must go all the same. */
+			if (worker->key.kind == WORKER_CAPTURE && !worker->is_wanted)
+				terminate(worker);
+			dismiss(worker);
+		}
 		LWLockRelease(registry->lock);
 		ConditionVariableTimedSleep(&registry->changed, 100, wait_event_for(WAIT_FOR_WORKERS));
 	}
@@ -363,6 +370,39 @@ registry_attach(int index, uint32 launch)
 	meter_attach(&worker->meter);
 	before_shmem_exit(detach, (Datum) 0);
 	return true;
+}
+
+/* Puts this session in the place of the queue writer, or of a session whose distributor has gone.
+ */
+void
+registry_attach_as_capture(void)
+{
+	WorkerKey key = {MyDatabaseId, WORKER_CAPTURE, THIS_DATABASE};
+
+	while (my_worker == NULL)
+	{
+		Worker *predecessor;
+
+		LWLockAcquire(registry->lock, LW_EXCLUSIVE);
+		predecessor = registry_find(key);
+		if (predecessor != NULL)
+		{
+			terminate(predecessor);
+			predecessor->is_wanted = false;
+			free_if_finished(predecessor);
+		}
+		else if ((my_worker = registry_find((WorkerKey){0})) != NULL)
+		{
+			reset_worker(my_worker, key);
+			my_worker->pid = MyProcPid;
+			my_worker->latch = MyLatch;
+			before_shmem_exit(detach, (Datum) 0);
+		}
+		LWLockRelease(registry->lock);
+		if (my_worker == NULL)
+			ConditionVariableTimedSleep(&registry->changed, 100, wait_event_for(WAIT_FOR_WORKERS));
+	}
+	ConditionVariableCancelSleep();
 }
 
 /* Gives this process an entry to report progress in.  Not being wanted, it is never started. */
@@ -421,13 +461,13 @@ find_capture(void)
 	{
 		LWLockAcquire(registry->lock, LW_SHARED);
 		cached_generation = pg_atomic_read_u32(&registry->generation);
-		cached = registry_find((WorkerKey){MyDatabaseId, WORKER_CAPTURE, 0});
+		cached = registry_find((WorkerKey){MyDatabaseId, WORKER_CAPTURE, THIS_DATABASE});
 		LWLockRelease(registry->lock);
 	}
 	return cached;
 }
 
-/* Returns the extent of this database's queue, or zeros if capture is not running. */
+/* Returns the extent of the current publisher's queue, or zeros if capture is not running. */
 QueueExtent
 registry_read_extent(void)
 {
@@ -435,7 +475,7 @@ registry_read_extent(void)
 	Worker *worker;
 
 	LWLockAcquire(registry->lock, LW_SHARED);
-	worker = registry_find((WorkerKey){MyDatabaseId, WORKER_CAPTURE, 0});
+	worker = registry_find((WorkerKey){MyDatabaseId, WORKER_CAPTURE, current_publisher});
 	if (worker != NULL)
 	{
 		extent.queued = pg_atomic_read_u64(&worker->capture.queued_lsn);
@@ -472,12 +512,9 @@ advance(pg_atomic_uint64 *position, XLogRecPtr lsn)
 		continue;
 }
 
-/* Has this database's WAL captured up to lsn.  Agents hear of that only if asked, or of changes. */
-void
-registry_request_capture(XLogRecPtr lsn, bool wake_agents)
+static void
+request_capture(Worker *worker, XLogRecPtr lsn, bool wake_agents)
 {
-	Worker *worker = find_capture();
-
 	if (worker == NULL)
 		return;
 	if (wake_agents)
@@ -485,4 +522,21 @@ registry_request_capture(XLogRecPtr lsn, bool wake_agents)
 	advance(&worker->capture.wanted_lsn, lsn);
 	pg_memory_barrier();
 	wake(worker->capture.log_reader);
+}
+
+/* Has this database's WAL captured up to lsn.  Agents hear of that only if asked, or of changes. */
+void
+registry_note_commit(XLogRecPtr lsn, bool wake_agents)
+{
+	request_capture(find_capture(), lsn, wake_agents);
+}
+
+/* The same for the current publisher.  A remote one has been asked by whoever got lsn from it. */
+void
+registry_request_capture(XLogRecPtr lsn, bool wake_agents)
+{
+	LWLockAcquire(registry->lock, LW_SHARED);
+	request_capture(registry_find((WorkerKey){MyDatabaseId, WORKER_CAPTURE, current_publisher}),
+					lsn, wake_agents);
+	LWLockRelease(registry->lock);
 }

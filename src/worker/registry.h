@@ -32,7 +32,7 @@ typedef struct WorkerKey
 {
 	Oid database;
 	WorkerKind kind;
-	int32 subscription;
+	int32 subscription; /* for capture, the publisher */
 } WorkerKey;
 
 typedef struct CaptureSignals
@@ -114,6 +114,7 @@ extern void registry_stop_database(Oid database);
 extern bool registry_has_workers(Oid database, WorkerKind kind);
 
 extern bool registry_attach(int index, uint32 launch);
+extern void registry_attach_as_capture(void);
 extern void registry_begin_session(int32 subscription);
 extern void registry_end_session(int code, Datum argument);
 extern void registry_note_health(void);
@@ -122,5 +123,6 @@ extern Worker *registry_find(WorkerKey key);
 extern QueueExtent registry_read_extent(void);
 extern void registry_wake(WorkerKind kind);
 extern void registry_request_capture(XLogRecPtr lsn, bool wake_agents);
+extern void registry_note_commit(XLogRecPtr lsn, bool wake_agents);
 
 #endif

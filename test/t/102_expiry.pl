@@ -71,6 +71,8 @@ catches_up($pub, $other, 'a subscriber that keeps up is not affected', 'other');
 $pub->sql(
 	"ALTER SYSTEM RESET replicate.max_queue_size; SELECT pg_reload_conf();
            SELECT replicate.alter_publication('p', max_retention => '1 s')");
+$pub->wait_for(
+	"SELECT durable_lsn = replicate.queue_head() FROM replicate.subscription_state WHERE id = 1");
 $pub->pause_subscription;
 my $mendings = events($pub, 'mending');
 $pub->sql('DELETE FROM branch');

@@ -7,7 +7,7 @@ SELECT st.id, least(coalesce(durable_lsn, '0/0'), loader_lsn) AS needs_from,
            + max_retention AS expires_at
   FROM replicate.subscription_state st JOIN replicate.subscription_settings s USING (id)
   JOIN replicate.publication_settings p ON p.id = s.publication_id,
-       replicate.worker_report(st.id) w,
+       replicate.worker_report(st.id, 0) w,
        replicate.next_commit_time(coalesce(w.lsn, applied_lsn, durable_lsn, '0/0')) since
  WHERE p.kind <> 'snapshot' AND expired_at IS NULL;
 

@@ -42,10 +42,11 @@ BEGIN ATOMIC
      WHERE NOT EXISTS (SELECT FROM replicate.server_runs WHERE started_at = pg_postmaster_start_time());
 END;
 
-CREATE FUNCTION replicate.lineage() RETURNS jsonb
+CREATE FUNCTION replicate.lineage(publisher int DEFAULT 0) RETURNS jsonb
 LANGUAGE sql STABLE SET timezone = 'UTC'
-RETURN (SELECT coalesce(jsonb_agg(r ORDER BY id), '[]')
-          FROM (SELECT * FROM replicate.server_runs ORDER BY id DESC LIMIT 10) r);
+RETURN coalesce((SELECT lineage FROM replicate.publisher_state WHERE id = publisher),
+                (SELECT jsonb_agg(r ORDER BY id)
+                   FROM (SELECT * FROM replicate.server_runs ORDER BY id DESC LIMIT 10) r), '[]');
 
 -- The last run that we share with a lineage, and the next on either side.  No row if none is shared.
 CREATE FUNCTION replicate.find_fork(

@@ -1,0 +1,264 @@
+/*
+ * link.c
+ *	  Access to the current publisher, which is this database or one that it distributes for.
+ *
+ * A remote publisher is reached over one connection for each process.  Once locks or a snapshot are
+ * taken there, its transaction follows ours, savepoints included, until ours ends.  An abort must
+ * not wait, so it only closes the connection.
+ */
+#include "postgres.h"
+
+#include "access/xact.h"
+#include "miscadmin.h"
+#include "storage/latch.h"
+#include "utils/memutils.h"
+
+#include "catalog/publisher.h"
+#include "publisher/link.h"
+#include "publisher/session.h"
+#include "wait_event.h"
+
+/* Longer than the queue writer's back-off */
+#define RESTART_PATIENCE_MS 10000
+#define RESTART_POLL_MS 50
+
+typedef struct Link
+{
+	int32 publisher;
+	char *dsn;
+	MemoryContext context;
+	Remote *remote;	 /* NULL while it is closed */
+	int depth;		 /* the nesting level of its transaction, or zero */
+	int valid_depth; /* the levels beyond have been rolled back here, and are yet to be there */
+	bool is_ahead;	 /* the answer to publisher_call_ahead() is outstanding */
+} Link;
+
+static List *links = NIL;
+
+static void
+close_link(Link *link)
+{
+	MemoryContextReset(link->context);
+	link->remote = NULL;
+}
+
+static void
+skip_answer(Link *link)
+{
+	if (link->is_ahead)
+		remote_receive_rows(link->remote);
+	link->is_ahead = false;
+}
+
+/* Level 1 is the transaction, and each further level a savepoint. */
+static void
+follow_levels(Link *link, int level)
+{
+	StringInfo sql = makeStringInfo();
+
+	if (link->remote == NULL)
+		ereport(ERROR, errcode(ERRCODE_CONNECTION_FAILURE),
+				errmsg("lost the connection to the publisher in a transaction"),
+				errhint("Try again."));
+	if (link->valid_depth < link->depth)
+		appendStringInfo(sql, "ROLLBACK TO level_%1$d; RELEASE level_%1$d;", link->valid_depth + 1);
+	if (link->valid_depth > level)
+		appendStringInfo(sql, "RELEASE level_%d;", level + 1);
+	for (int next = link->valid_depth + 1; next <= level; next++)
+		appendStringInfo(sql, next == 1 ? "BEGIN;" : "SAVEPOINT level_%d;", next);
+
+	link->depth = link->valid_depth = level;
+	if (sql->len > 0)
+		remote_run(link->remote, sql->data);
+}
+
+static void
+on_transaction_event(XactEvent event, void *argument)
+{
+	ListCell *cell;
+
+	foreach(cell, links)
+	{
+		Link *link = lfirst(cell);
+
+		if (event == XACT_EVENT_PRE_PREPARE && link->depth > 0)
+			ereport(ERROR, errcode(ERRCODE_FEATURE_NOT_SUPPORTED),
+					errmsg("cannot prepare a transaction that has worked on a remote publisher"),
+					errhint("Commit it in one phase."));
+		if (event == XACT_EVENT_PRE_COMMIT && link->depth > 0)
+		{
+			follow_levels(link, 1);
+			remote_run(link->remote, "COMMIT");
+			link->depth = link->valid_depth = 0;
+		}
+		else if (event == XACT_EVENT_ABORT && (link->depth > 0 || link->is_ahead))
+		{
+			close_link(link);
+			link->depth = link->valid_depth = 0;
+			link->is_ahead = false;
+		}
+	}
+}
+
+static void
+on_subtransaction_event(SubXactEvent event, SubTransactionId own, SubTransactionId parent,
+						void *argument)
+{
+	int level = GetCurrentTransactionNestLevel();
+	ListCell *cell;
+
+	foreach(cell, links)
+	{
+		Link *link = lfirst(cell);
+
+		if (event == SUBXACT_EVENT_PRE_COMMIT_SUB && link->valid_depth >= level)
+			follow_levels(link, level - 1);
+		else if (event == SUBXACT_EVENT_ABORT_SUB && link->valid_depth >= level)
+		{
+			link->valid_depth = level - 1;
+			if (link->remote != NULL && !remote_is_ready(link->remote))
+				close_link(link);
+			link->is_ahead = false;
+		}
+	}
+}
+
+/*
+ * What a restored publisher says must not meet the queue of its former self.  No restore gets by
+ * without a restart, after which the queue writer looks into that.
+ */
+static void
+await_known_run(const char *run)
+{
+	TimestampTz start = GetCurrentTimestamp();
+
+	while (!publisher_knows_run(run))
+	{
+		if (TimestampDifferenceExceeds(start, GetCurrentTimestamp(), RESTART_PATIENCE_MS))
+			ereport(ERROR, errcode(ERRCODE_CANNOT_CONNECT_NOW),
+					errmsg("the publisher has been restarted, and capture has not resumed since"),
+					errhint("See replicate.capture_status."));
+		(void) WaitLatch(MyLatch, WL_LATCH_SET | WL_TIMEOUT | WL_EXIT_ON_PM_DEATH, RESTART_POLL_MS,
+						 wait_event_for(WAIT_FOR_WORKERS));
+		ResetLatch(MyLatch);
+		CHECK_FOR_INTERRUPTS();
+	}
+}
+
+static void
+open_link(Link *link, const Publisher *publisher)
+{
+	MemoryContext caller;
+	Remote *remote;
+	char *run;
+
+	close_link(link);
+	caller = MemoryContextSwitchTo(link->context);
+	link->dsn = pstrdup(publisher->dsn);
+	remote = session_open(publisher->dsn, publisher->origin, &run);
+	MemoryContextSwitchTo(caller);
+
+	await_known_run(run);
+	link->remote = remote;
+	link->is_ahead = false;
+}
+
+static Link *
+find_link(void)
+{
+	MemoryContext caller;
+	ListCell *cell;
+	Link *link;
+
+	foreach(cell, links)
+		if (((Link *) lfirst(cell))->publisher == current_publisher)
+			return lfirst(cell);
+
+	if (links == NIL)
+	{
+		RegisterXactCallback(on_transaction_event, NULL);
+		RegisterSubXactCallback(on_subtransaction_event, NULL);
+	}
+	caller = MemoryContextSwitchTo(TopMemoryContext);
+	link = palloc0(sizeof(Link));
+	link->publisher = current_publisher;
+	link->context = AllocSetContextCreate(TopMemoryContext, "link", ALLOCSET_SMALL_SIZES);
+	links = lappend(links, link);
+	MemoryContextSwitchTo(caller);
+	return link;
+}
+
+/* Returns the link, ready for a statement. */
+static Link *
+use_link(void)
+{
+	Link *link = find_link();
+
+	if (link->depth > 0)
+	{
+		if (link->remote != NULL)
+			skip_answer(link);
+		follow_levels(link, GetCurrentTransactionNestLevel());
+	}
+	else
+	{
+		Publisher publisher = publisher_load();
+
+		if (link->remote == NULL || !remote_is_ready(link->remote) ||
+			strcmp(link->dsn, publisher.dsn) != 0)
+			open_link(link, &publisher);
+	}
+	return link;
+}
+
+/* From here on, what is done on the publisher is part of our transaction. */
+void
+publisher_join_transaction(void)
+{
+	Assert(IsTransactionState());
+	if (publisher_is_remote() && find_link()->depth == 0)
+		follow_levels(use_link(), GetCurrentTransactionNestLevel());
+}
+
+/* Like catalog_query().  Each parameter needs a cast, unless its type follows from its place. */
+Rows *
+publisher_query(const char *sql, int nparameters, const char *const *parameters)
+{
+	if (!publisher_is_remote())
+		return catalog_query(sql, nparameters, parameters);
+	return remote_as_rows(remote_query(use_link()->remote, sql, nparameters, parameters));
+}
+
+/* Pass SERVICE(function) for the first two arguments. */
+Bytes
+publisher_call(const char *name, Service service, const StringInfoData *request)
+{
+	Link *link;
+
+	if (!publisher_is_remote())
+	{
+		bool began = catalog_begin();
+		StringInfo reply = makeStringInfo();
+		Bytes rest = bytes_of(request);
+
+		service(&rest, reply);
+		catalog_end(began);
+		return bytes_of(reply);
+	}
+
+	link = find_link();
+	if (!link->is_ahead)
+		session_send(use_link()->remote, name, bytes_of(request));
+	link->is_ahead = false;
+	return session_receive(link->remote);
+}
+
+/* Lets a remote publisher begin the next call, which must be this one, in a joined transaction. */
+void
+publisher_call_ahead(const char *name, Service service, const StringInfoData *request)
+{
+	if (!publisher_is_remote())
+		return;
+	session_send(use_link()->remote, name, bytes_of(request));
+	find_link()->is_ahead = true;
+}

@@ -1,0 +1,55 @@
+-- What subscriptions see of a publication, whether it is this database's or a remote publisher's.
+
+-- ignores_rows says that the subscriber is not meant to have as many rows as the publisher.
+CREATE FUNCTION replicate.offered_articles(publication int) RETURNS SETOF replicate.offered_article
+LANGUAGE sql STABLE
+BEGIN ATOMIC
+    SELECT t.id, t.relid, replicate.qualified_name(t.relid), t.target, t.version, t.init,
+           replicate.has_parameters((t.options).filter) OR t.relid = ANY (f.family),
+           ('ignore' IN ((t.options).on_insert, (t.options).on_delete)) IS TRUE
+      FROM (SELECT ARRAY(SELECT replicate.join_family(publication, ARRAY(
+                SELECT relid FROM replicate.article_settings
+                 WHERE publication_id = publication AND replicate.has_parameters((options).filter))))
+            OFFSET 0) f(family), replicate.published t
+     WHERE t.publication_id = publication AND t.target IS NOT NULL
+    UNION ALL
+    SELECT id, relid, name, target, version, init, has_parameters, ignores_rows
+      FROM replicate.remote_articles WHERE publication_id = publication;
+END;
+
+CREATE FUNCTION replicate.articles_under(terms replicate.terms)
+RETURNS TABLE (id bigint, relid oid, target text, name_stamp bigint, init text, has_parameters boolean)
+LANGUAGE sql STABLE
+BEGIN ATOMIC
+    SELECT a.id, a.relid, a.target, hashtextextended(a.target COLLATE "C", a.id),
+           CASE WHEN a.id <= (terms).last_initial_article THEN (terms).init ELSE a.init END, a.has_parameters
+      FROM replicate.offered_articles((terms).publication) a;
+END;
+
+CREATE VIEW replicate.agent_articles WITH (security_invoker) AS
+SELECT s.id AS subscription, a.*
+  FROM replicate.subscription_settings s,
+       replicate.articles_under(ROW(s.publication_id, s.init, s.last_initial_article)) a;
+
+-- Cheaper than offered_articles().
+CREATE VIEW replicate.offered_tables AS
+SELECT publication_id, relid::oid, id, replicate.qualified_name(relid) AS name FROM replicate.publication_tables
+UNION ALL
+SELECT publication_id, relid, id, name FROM replicate.remote_articles;
+
+CREATE FUNCTION replicate.last_article(publication int) RETURNS bigint LANGUAGE sql STABLE
+RETURN (SELECT coalesce(max(id), 0) FROM replicate.offered_tables WHERE publication_id = publication);
+
+CREATE FUNCTION replicate.table_name(publication int, table_id oid) RETURNS text
+LANGUAGE sql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp
+RETURN CASE replicate.publisher_of(publication) WHEN 0 THEN table_id::regclass::text
+       ELSE (SELECT name FROM replicate.remote_articles WHERE (publication_id, relid) = (publication, table_id)) END;
+
+-- The link to a remote publisher has a superuser's rights there.
+CREATE FUNCTION replicate.require_publisher_rights(publisher int) RETURNS void
+LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
+    SELECT replicate.fail('insufficient_privilege', 'permission denied for the tables of a remote publisher',
+                          'Ask a superuser.')
+     WHERE publisher <> 0 AND NOT replicate.caller_is_superuser()
+$$;
+
