@@ -4,9 +4,11 @@
  */
 #include "postgres.h"
 
+#include "miscadmin.h"
 #include "utils/memutils.h"
 
 #include "apply/destination.h"
+#include "apply/meter.h"
 
 /* They stay prepared on the subscriber until the session ends. */
 #define MOST_FORGOTTEN_STATEMENTS 20000
@@ -68,6 +70,8 @@ destination_connect(Subscription *subscription)
 	destination->begin.sql = "BEGIN";
 	destination->commit.sql = "COMMIT";
 	destination->remote = remote_connect(subscription->dsn, subscription->needs_password);
+	if (MyBackendType == B_BG_WORKER)
+		remote_watch(destination->remote, meter_set_wait);
 	destination->subscription = subscription;
 	destination->takes_calls_after = PG_UINT64_MAX;
 	destination_reset_routes(destination);

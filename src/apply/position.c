@@ -48,7 +48,8 @@ static const char create_tables[] =
 
 /* We run the statements that are stored there, so their owner must be able to do what we can. */
 static const char inspect_tables[] =
-	"SELECT count(c.oid) = 5 AS complete, min(o::regrole::text) AS stranger"
+	"SELECT count(c.oid) = 5 AS complete, min(o::regrole::text) AS stranger,"
+	" bool_or(relname = 'subscriber_positions') AS has_positions"
 	" FROM pg_namespace n LEFT JOIN pg_class c ON relnamespace = n.oid AND relname IN"
 	" ('subscriber_positions', 'subscriber_tables', 'subscriber_steps', 'subscriber_conflicts',"
 	" 'subscriber_commands')"
@@ -72,7 +73,19 @@ static const char evict_other_agent[] =
 	" AND (classid, objid, objsubid) = (" LOCK_CLASS ", hashtext($1)::oid, 2)"
 	" AND pid <> pg_backend_pid()";
 
-/* Raises an error if they cannot be trusted. */
+static void
+require_known_format(const RemoteRows *positions)
+{
+	for (int row = 0; row < remote_count(positions); row++)
+		if (strcmp(remote_text(positions, row, "format"), SUBSCRIBER_FORMAT) != 0)
+			ereport(
+				ERROR, errcode(ERRCODE_FEATURE_NOT_SUPPORTED),
+				errmsg("the subscriber's records have format %s, but this library reads format %s",
+					   remote_text(positions, row, "format"), SUBSCRIBER_FORMAT),
+				errhint("Install the release of replicate that wrote them."));
+}
+
+/* Raises an error if they cannot be trusted, or if another release has laid them out. */
 bool
 position_tables_exist(Remote *remote)
 {
@@ -84,6 +97,9 @@ position_tables_exist(Remote *remote)
 				errmsg("schema replicate on the subscriber is controlled by role %s", stranger),
 				errhint("Connect as that role, or make the connecting role the owner of the schema "
 						"and its tables."));
+	if (remote_boolean(rows, 0, "has_positions"))
+		require_known_format(remote_query(
+			remote, "SELECT DISTINCT format FROM replicate.subscriber_positions", NO_PARAMETERS));
 	return remote_boolean(rows, 0, "complete");
 }
 
@@ -108,11 +124,7 @@ position_load(Destination *destination, bool locks)
 
 	if (remote_count(rows) == 0)
 		return false;
-	if (strcmp(remote_text(rows, 0, "format"), SUBSCRIBER_FORMAT) != 0)
-		ereport(ERROR, errcode(ERRCODE_FEATURE_NOT_SUPPORTED),
-				errmsg("the subscriber's position has format %s, but this library reads format %s",
-					   remote_text(rows, 0, "format"), SUBSCRIBER_FORMAT),
-				errhint("Install the release of replicate that wrote it."));
+	require_known_format(rows);
 	if (remote_integer(rows, 0, "epoch") == PG_INT64_MAX)
 		ereport(
 			ERROR, errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
@@ -147,7 +159,7 @@ position_is_intact(Destination *destination, Oid *table)
 	RemoteRows *rows = remote_query(
 		destination->remote,
 		"SELECT tableoid FROM replicate.subscriber_positions"
-		" WHERE token = $1 AND epoch = $2 AND lsn = $3 AND revision = $4",
+		" WHERE token = $1 AND epoch = $2 AND lsn = $3 AND revision = $4 AND format = " SUBSCRIBER_FORMAT,
 		PARAMETERS(token_of(destination), integer_to_text(destination->subscription->epoch),
 				   lsn_to_text(destination->position.lsn), integer_to_text(destination->revision)));
 
@@ -177,11 +189,12 @@ position_claim(Destination *destination)
 {
 	Remote *remote = destination->remote;
 	const char *token = token_of(destination);
+	bool has_tables = position_tables_exist(remote);
 	RemoteRows *attempt;
 
 	if (destination->subscription->has_position)
 		require_restored(destination);
-	if (!position_tables_exist(remote))
+	if (!has_tables)
 	{
 		remote_run(remote, create_tables);
 		position_tables_exist(remote);
@@ -370,7 +383,7 @@ position_move(Destination *destination, const Position *end)
 
 	destination->move_position.sql =
 		"UPDATE replicate.subscriber_positions SET lsn = $4, xid = $5, committed_at = $6"
-		" WHERE token = $1 AND epoch = $2 AND lsn = $3 AND revision = $7";
+		" WHERE token = $1 AND epoch = $2 AND lsn = $3 AND revision = $7 AND format = " SUBSCRIBER_FORMAT;
 	pipeline_execute(destination->remote, &destination->move_position,
 					 (Arguments){lengthof(values), values}, 1, &destination->move_position);
 }

@@ -17,21 +17,22 @@
 
 #include "format/value.h"
 #include "remote/connection.h"
+#include "remote/silence.h"
 #include "wait_event.h"
 
-#define FIRST_WATCH_MS 500
-#define WATCH_INTERVAL_MS 1000
+#define DEFAULT_CONNECT_TIMEOUT_MS 10000
 
 int link_timeout_ms = 60000;
 
-/* The user's connection string overrides these. */
+/*
+ * The user's connection string and service file override these.  There is no tcp_user_timeout,
+ * which would also end a connection whose peer stops reading because it waits for a lock.
+ */
 static const Setting connection_defaults[] = {
 	{"fallback_application_name", "replicate"},
-	{"connect_timeout", "10"},
 	{"keepalives_idle", "20"},
 	{"keepalives_interval", "5"},
 	{"keepalives_count", "6"},
-	{"tcp_user_timeout", "60000"},
 };
 
 /* Whatever the subscriber's own settings say, our sessions run under these. */
@@ -48,6 +49,9 @@ static const Setting session_settings[] = {
 	{"row_security", "off"},
 	{"statement_timeout", "0"},
 	{"synchronous_commit", "off"},
+	{"tcp_keepalives_count", "6"},
+	{"tcp_keepalives_idle", "60"},
+	{"tcp_keepalives_interval", "10"},
 	{"transaction_timeout", "0"},
 	{NULL, NULL},
 };
@@ -135,17 +139,49 @@ remote_redact(const char *dsn)
 	return out.data;
 }
 
+static PQconninfoOption *
+options_of(PGconn *connection)
+{
+	PQconninfoOption *options = PQconninfo(connection);
+
+	if (options == NULL)
+		ereport(ERROR, errcode(ERRCODE_OUT_OF_MEMORY), errmsg("out of memory"));
+	free_with_context(free_options, options);
+	return options;
+}
+
+static void
+finish_probe(void *connection)
+{
+	PQfinish(connection);
+}
+
+/* libpq reads a service file only for a connection, which a bad option ends before it is tried. */
+static PQconninfoOption *
+resolve_dsn(const char *dsn)
+{
+	const char *keywords[] = {"dbname", "sslmode", NULL};
+	const char *values[] = {dsn, "invalid", NULL};
+	PGconn *probe = PQconnectStartParams(keywords, values, true);
+
+	free_with_context(finish_probe, probe);
+	return options_of(probe);
+}
+
 static PGconn *
 start_connection(const char *dsn)
 {
+	const PQconninfoOption *given = resolve_dsn(dsn);
 	const char *keywords[lengthof(connection_defaults) + 3] = {0};
 	const char *values[lengthof(connection_defaults) + 3] = {0};
-	size_t count;
+	size_t count = 0;
 
-	for (count = 0; count < lengthof(connection_defaults); count++)
+	for (size_t i = 0; i < lengthof(connection_defaults); i++)
 	{
-		keywords[count] = connection_defaults[count].name;
-		values[count] = connection_defaults[count].value;
+		if (option_value(given, connection_defaults[i].name) != NULL)
+			continue;
+		keywords[count] = connection_defaults[i].name;
+		values[count++] = connection_defaults[i].value;
 	}
 	keywords[count] = "dbname";
 	values[count++] = dsn;
@@ -167,16 +203,15 @@ report_connect_failure(const Remote *remote, const char *reason)
 
 /* libpq leaves connect_timeout to those who poll. */
 static TimestampTz
-connect_deadline(PGconn *connection)
+connect_deadline(const Remote *remote)
 {
-	PQconninfoOption *options = PQconninfo(connection);
-	const char *timeout;
-	int seconds;
+	const char *seconds = option_value(options_of(remote->connection), "connect_timeout");
+	int64 timeout_ms = seconds != NULL ? (int64) pg_strtoint32(seconds) * 1000
+									   : Min(DEFAULT_CONNECT_TIMEOUT_MS, link_timeout_ms);
 
-	free_with_context(free_options, options);
-	timeout = options ? option_value(options, "connect_timeout") : NULL;
-	seconds = timeout ? pg_strtoint32(timeout) : 0;
-	return seconds > 0 ? GetCurrentTimestamp() + seconds * USECS_PER_SEC : DT_NOEND;
+	return Min(remote->deadline,
+			   TimestampTzPlusMilliseconds(GetCurrentTimestamp(),
+										   timeout_ms > 0 ? timeout_ms : link_timeout_ms));
 }
 
 static void
@@ -184,7 +219,7 @@ complete_connection(Remote *remote)
 {
 	PGconn *connection = remote->connection;
 	PostgresPollingStatusType status = PGRES_POLLING_WRITING;
-	TimestampTz deadline = connect_deadline(connection);
+	TimestampTz deadline = connect_deadline(remote);
 
 	while (status != PGRES_POLLING_OK)
 	{
@@ -210,19 +245,30 @@ append_settings(StringInfo sql, const Setting *settings)
 						 settings->name, settings->value);
 }
 
-/* Settings that the subscriber's version lacks are passed over. */
+/*
+ * Settings that the subscriber's version lacks are passed over.  The process ID that libpq has been
+ * told may be a pooler's invention.
+ */
 static void
-pin_settings(Remote *remote)
+begin_session(Remote *remote)
 {
 	StringInfoData sql;
+	RemoteRows *session;
 
 	initStringInfo(&sql);
 	appendStringInfoString(&sql, "SET search_path = pg_catalog, pg_temp;"
 								 "SELECT set_config(name, value, false) FROM (VALUES ");
 	append_settings(&sql, session_settings);
 	append_settings(&sql, value_settings);
-	appendStringInfoString(&sql, ") s(name, value) WHERE current_setting(name, true) IS NOT NULL");
-	remote_run(remote, sql.data);
+	appendStringInfoString(&sql,
+						   ") s(name, value) WHERE current_setting(name, true) IS NOT NULL;"
+						   "SELECT pid, backend_start FROM pg_stat_get_activity(pg_backend_pid())");
+	remote_send(remote, sql.data);
+	session = remote_receive_rows(remote);
+
+	/* A role that the session has switched to may not see it. */
+	remote->session_pid = remote_text(session, 0, "pid");
+	remote->session_start = remote_text(session, 0, "backend_start");
 }
 
 pg_noreturn static void
@@ -235,9 +281,12 @@ report_missing_password(void)
 					"it."));
 }
 
-/* needs_password keeps those who are no superusers from borrowing the server's credentials. */
+/*
+ * needs_password keeps those who are no superusers from borrowing the server's credentials.  Past
+ * the deadline, any wait on the connection fails.
+ */
 Remote *
-remote_connect_to(const char *peer, const char *dsn, bool needs_password)
+remote_connect_until(const char *peer, const char *dsn, bool needs_password, TimestampTz deadline)
 {
 	Remote *remote = palloc0(sizeof(Remote));
 
@@ -246,14 +295,23 @@ remote_connect_to(const char *peer, const char *dsn, bool needs_password)
 
 	ReserveExternalFD();
 	remote->peer = peer;
+	remote->dsn = pstrdup(dsn);
+	remote->needs_password = needs_password;
+	remote->deadline = deadline;
 	remote->context = CurrentMemoryContext;
 	free_with_context(close_connection, remote);
 	remote->connection = start_connection(dsn);
 	complete_connection(remote);
 	if (needs_password && !PQconnectionUsedPassword(remote->connection))
 		report_missing_password();
-	pin_settings(remote);
+	begin_session(remote);
 	return remote;
+}
+
+Remote *
+remote_connect_to(const char *peer, const char *dsn, bool needs_password)
+{
+	return remote_connect_until(peer, dsn, needs_password, DT_NOEND);
 }
 
 Remote *
@@ -317,10 +375,11 @@ remote_in_transaction(const Remote *remote)
 	return PQtransactionStatus(remote->connection) != PQTRANS_IDLE;
 }
 
-int
-remote_pid(const Remote *remote)
+/* The shortest time that a query has taken so far, in microseconds. */
+int64
+remote_round_trip(const Remote *remote)
 {
-	return PQbackendPID(remote->connection);
+	return remote->round_trip;
 }
 
 int
@@ -351,35 +410,24 @@ remote_idle(Remote *remote, long timeout_ms)
 	return true;
 }
 
-/* The watcher is called now and then during a long wait for the subscriber, and once after it. */
+/* During a long wait, the watcher is told now and then what it is for; after it, an empty text. */
 void
-remote_watch(Remote *remote, RemoteWatcher watcher, void *argument)
+remote_watch(Remote *remote, RemoteWatcher watcher)
 {
 	remote->watcher = watcher;
-	remote->watcher_argument = argument;
 }
 
 static void
 await_subscriber(Remote *remote, int socket_events)
 {
-	TimestampTz watch_at = TimestampTzPlusMilliseconds(GetCurrentTimestamp(), FIRST_WATCH_MS);
-	long timeout_ms = remote->watcher ? FIRST_WATCH_MS : -1;
-	bool is_watched = false;
+	Silence silence = silence_begin(remote);
 
-	while (!wait_for_socket(remote, socket_events, timeout_ms, WAIT_FOR_SUBSCRIBER))
-	{
-		if (remote->watcher == NULL)
-			continue;
-		if (GetCurrentTimestamp() >= watch_at)
-		{
-			is_watched = true;
-			remote->watcher(remote->watcher_argument, true);
-			watch_at = TimestampTzPlusMilliseconds(GetCurrentTimestamp(), WATCH_INTERVAL_MS);
-		}
-		timeout_ms = TimestampDifferenceMilliseconds(GetCurrentTimestamp(), watch_at);
-	}
-	if (is_watched)
-		remote->watcher(remote->watcher_argument, false);
+	while (!wait_for_socket(remote, socket_events,
+							TimestampDifferenceMilliseconds(GetCurrentTimestamp(), silence.look_at),
+							WAIT_FOR_SUBSCRIBER))
+		if (GetCurrentTimestamp() >= silence.look_at)
+			silence_look(&silence);
+	silence_end(&silence);
 	remote_check_sent(remote, PQconsumeInput(remote->connection));
 }
 
@@ -505,9 +553,17 @@ remote_run(Remote *remote, const char *sql)
 RemoteRows *
 remote_query(Remote *remote, const char *sql, int nparameters, const char *const *parameters)
 {
+	TimestampTz start = GetCurrentTimestamp();
+	RemoteRows *rows;
+	int64 elapsed;
+
 	remote_check_sent(remote, PQsendQueryParams(remote->connection, sql, nparameters, NULL,
 												parameters, NULL, NULL, 0));
-	return remote_receive_rows(remote);
+	rows = remote_receive_rows(remote);
+	elapsed = GetCurrentTimestamp() - start;
+	if (elapsed > 0 && (remote->round_trip == 0 || elapsed < remote->round_trip))
+		remote->round_trip = elapsed;
+	return rows;
 }
 
 /* Starts a statement whose parameters and results are binary. */

@@ -5,6 +5,7 @@
 #ifndef REPLICATE_CONNECTION_H
 #define REPLICATE_CONNECTION_H
 
+#include "datatype/timestamp.h"
 #include "nodes/pg_list.h"
 
 #include "compat.h"
@@ -29,20 +30,26 @@ typedef struct RemoteFailure
 	const char *peer; /* NULL stands for the subscriber */
 } RemoteFailure;
 
-typedef void (*RemoteWatcher)(void *argument, bool is_waiting);
+typedef void (*RemoteWatcher)(const char *reason);
 
 /* Only the files of this folder look inside. */
 typedef struct Remote
 {
 	PGconn *connection;
 	const char *peer;
+	char *dsn;
+	bool needs_password;
+	TimestampTz deadline;
+	char *session_pid; /* these two name the session there */
+	char *session_start;
+	int64 round_trip;
 	MemoryContext context;
 	List *awaited; /* statements whose results have not been read */
 	RemoteFailure *failure;
 	bool needs_sync;
 	int statements_prepared;
+	List *shared_statements; /* see pipeline_fetch() */
 	RemoteWatcher watcher;
-	void *watcher_argument;
 } Remote;
 
 /* The silence after which a link counts as lost */
@@ -50,6 +57,8 @@ extern int link_timeout_ms;
 
 extern Remote *remote_connect(const char *dsn, bool needs_password);
 extern Remote *remote_connect_to(const char *peer, const char *dsn, bool needs_password);
+extern Remote *remote_connect_until(const char *peer, const char *dsn, bool needs_password,
+									TimestampTz deadline);
 extern void remote_relay_notices(Remote *remote);
 extern bool remote_is_ready(Remote *remote);
 extern bool remote_is_busy(Remote *remote);
@@ -57,8 +66,8 @@ extern char *remote_address(const Remote *remote);
 extern char *remote_redact(const char *dsn);
 extern const char *remote_encoding(const Remote *remote);
 extern bool remote_in_transaction(const Remote *remote);
-extern int remote_pid(const Remote *remote);
-extern void remote_watch(Remote *remote, RemoteWatcher watcher, void *argument);
+extern int64 remote_round_trip(const Remote *remote);
+extern void remote_watch(Remote *remote, RemoteWatcher watcher);
 extern int remote_version(const Remote *remote);
 extern bool remote_idle(Remote *remote, long timeout_ms);
 

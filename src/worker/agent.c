@@ -23,7 +23,6 @@
 #include "apply/position.h"
 #include "apply/repair.h"
 #include "apply/sequences.h"
-#include "apply/watch.h"
 #include "publisher/wal.h"
 #include "queue/reader.h"
 #include "sync/initialize.h"
@@ -104,7 +103,6 @@ agent_start(Agent *agent)
 	LoadOutcome outcome = LOAD_DONE;
 
 	agent->destination = destination_connect(subscription);
-	watch_destination(agent->destination);
 	position_claim(agent->destination);
 	establish_position(agent);
 	if (!agent->is_loader)

@@ -50,10 +50,12 @@ sub dsn
 }
 
 # Closes every connection, and each new one. With "after => N" it does so once N more bytes have
-# passed, in either direction; with "after => qr/TEXT/", once a packet that matches has.
+# passed, in either direction; with "after => qr/TEXT/", once a packet that matches has; with
+# "losing => qr/TEXT/", in place of forwarding such a packet.
 sub cut
 {
 	my ($self, %options) = @_;
+	return $self->_command('lose', $options{losing}) if $options{losing};
 	return $self->_command('cut', $options{after} // 0);
 }
 
@@ -153,8 +155,9 @@ sub _receive
 
 	$end->{is_finished} = $end->{peer}{is_finished} = 1 if !$size;
 	return if !$size || !$fault;
-	($state, $fault) = ($fault, undef)
-	  if $counts_bytes ? ($trigger -= $size) == 0 : $end->{peer}{unsent} =~ $trigger;
+	return if $counts_bytes ? ($trigger -= $size) > 0 : $end->{peer}{unsent} !~ $trigger;
+	$end->{peer}{unsent} = '' if $fault eq 'lose';
+	($state, $fault) = ($fault eq 'lose' ? 'cut' : $fault, undef);
 	return;
 }
 
