@@ -24,7 +24,9 @@
 
 #if PG_VERSION_NUM >= 170000
 #define decoded_tuple(tuple) (tuple)
+#define create_wait_event_set(size) CreateWaitEventSet(NULL, size)
 #else
+#define create_wait_event_set(size) CreateWaitEventSet(CurrentMemoryContext, size)
 #define WaitEventExtensionNew(name) ((void) (name), PG_WAIT_EXTENSION)
 #define LockHeldByMe(tag, mode, or_stronger) (LockOrStrongerHeldByMe(tag, mode))
 #define LogLogicalMessage(prefix, message, size, transactional, flush) \

@@ -9,14 +9,13 @@
 
 #include "access/xlog.h"
 #include "access/xlog_internal.h"
-#include "miscadmin.h"
 #include "pgstat.h"
-#include "storage/latch.h"
 #include "utils/memutils.h"
 
 #include "apply/backup.h"
 #include "apply/meter.h"
 #include "catalog/query.h"
+#include "task.h"
 #include "wait_event.h"
 
 bool
@@ -29,6 +28,7 @@ backup_holds(const Subscription *subscription, XLogRecPtr lsn)
 		return true;
 	pgstat_clear_snapshot();
 	rows = catalog_query("SELECT replicate.backed_up_lsn() AS lsn", NO_PARAMETERS);
+	TASK_LOCAL(backed_up);
 	backed_up = Max(backed_up, rows_lsn(rows, 0, "lsn"));
 	return lsn <= backed_up;
 }
@@ -67,10 +67,7 @@ backup_await(const Subscription *subscription, XLogRecPtr lsn)
 	{
 		MemoryContextReset(context);
 		yield_to_waiters();
-		(void) WaitLatch(MyLatch, WL_LATCH_SET | WL_TIMEOUT | WL_EXIT_ON_PM_DEATH, BACKUP_POLL_MS,
-						 wait_event_for(WAIT_FOR_WAL));
-		ResetLatch(MyLatch);
-		CHECK_FOR_INTERRUPTS();
+		task_sleep(BACKUP_POLL_MS, WAIT_FOR_WAL);
 	} while (!backup_holds(subscription, lsn));
 	meter_set_wait("");
 	MemoryContextSwitchTo(caller);

@@ -20,6 +20,7 @@
 #include "apply/batch.h"
 #include "queue/reader.h"
 #include "queue/scan.h"
+#include "task.h"
 
 #define BATCH_SIZE (8 * 1024 * 1024)
 #define BATCH_CHANGES 200000
@@ -129,7 +130,7 @@ add_transaction(BatchBuilder *builder, const Position *position, int first_chang
 static bool
 is_full(const BatchBuilder *builder)
 {
-	return builder->size >= BATCH_SIZE || builder->batch->nchanges >= BATCH_CHANGES;
+	return builder->size >= task_share(BATCH_SIZE) || builder->batch->nchanges >= BATCH_CHANGES;
 }
 
 /* Returns false, having added nothing, if something in the piece blocks the batch. */
@@ -163,7 +164,7 @@ read_part(BatchReader *reader, BatchBuilder *builder)
 	Batch *batch = builder->batch;
 	int first_piece = reader->next_piece;
 
-	while (reader->next_piece < reader->manifest.pieces && builder->size < PART_SIZE)
+	while (reader->next_piece < reader->manifest.pieces && builder->size < task_share(PART_SIZE))
 		if (!read_piece(reader, builder))
 			break;
 	if (reader->next_piece == first_piece && (is_blocked(batch) || !reader->owes_last_part))

@@ -5,32 +5,40 @@
 #include "postgres.h"
 
 #include "access/xlog.h"
+#include "miscadmin.h"
 #include "storage/lmgr.h"
 #include "utils/builtins.h"
 #include "utils/inval.h"
 
 #include "catalog/publisher.h"
 #include "catalog/subscription.h"
+#include "task.h"
+
+#define LOCK_POLL_MS 50
 
 /* Whoever changes the articles invalidates their table's cache entry. */
 static Oid articles_relid = InvalidOid;
-static bool is_stale = false;
+static uint64 invalidations = 0;
+static uint64 loaded_after = 0;
 
 static void
 note_invalidation(Datum argument, Oid relid)
 {
 	if (relid == articles_relid || !OidIsValid(relid))
-		is_stale = true;
+		invalidations++;
 }
 
 /* Makes subscription_is_stale() work in this process. */
 void
 subscription_watch(void)
 {
+	static bool is_registered = false;
 	bool began = catalog_begin();
 
 	articles_relid = catalog_relid("publication_tables");
-	CacheRegisterRelcacheCallback(note_invalidation, (Datum) 0);
+	if (!is_registered)
+		CacheRegisterRelcacheCallback(note_invalidation, (Datum) 0);
+	is_registered = true;
 	catalog_end(began);
 }
 
@@ -38,7 +46,7 @@ subscription_watch(void)
 bool
 subscription_is_stale(void)
 {
-	return is_stale;
+	return loaded_after != invalidations;
 }
 
 /* The rows are those of replicate.articles_under(), in the order of their ids. */
@@ -125,15 +133,26 @@ subscription_skips_part(const Subscription *subscription, XLogRecPtr lsn)
 	return false;
 }
 
+static bool
+take_lock(int32 id, LOCKMODE mode, bool waits)
+{
+	bool began = catalog_begin();
+	LOCKTAG tag;
+	bool is_taken;
+
+	SET_LOCKTAG_OBJECT(tag, MyDatabaseId, catalog_relid("subscription_settings"), id, 0);
+	is_taken = LockAcquire(&tag, mode, false, !waits) != LOCKACQUIRE_NOT_AVAIL;
+	AcceptInvalidationMessages();
+	catalog_end(began);
+	return is_taken;
+}
+
 /* An exclusive lock, held to the end of the transaction, keeps agents from starting. */
 void
 subscription_lock(int32 id, bool exclusively)
 {
-	bool began = catalog_begin();
-
-	LockDatabaseObject(catalog_relid("subscription_settings"), id, 0,
-					   exclusively ? ExclusiveLock : ShareLock);
-	catalog_end(began);
+	while (!take_lock(id, exclusively ? ExclusiveLock : ShareLock, !task_can_yield()))
+		task_sleep(LOCK_POLL_MS, WAIT_FOR_WORKERS);
 }
 
 /* Makes its publisher the current one.  Returns NULL if the subscription is gone. */
@@ -143,7 +162,8 @@ subscription_load(int32 id)
 	Subscription *subscription = palloc0(sizeof(Subscription));
 	Rows *rows;
 
-	is_stale = false;
+	TASK_LOCAL(loaded_after);
+	loaded_after = invalidations;
 	rows = catalog_query(
 		"SELECT *, replicate.lineage(publisher) FROM replicate.agent_settings WHERE id = $1::int",
 		PARAMETERS(integer_to_text(id)));

@@ -31,6 +31,7 @@
 #include "sync/mend.h"
 #include "sync/progress.h"
 #include "sync/schema.h"
+#include "task.h"
 
 static Route *
 route_of(const Destination *destination, const ListCell *article)
@@ -451,7 +452,10 @@ initialize_load(Destination *destination, const LoadDuties *duties)
 	progress_begin("first copy");
 	schema_run(destination, SCHEMA_DEFINE);
 	if (plans || unloaded_tables(destination) != NIL)
+	{
+		task_require_process();
 		outcome = take_cut_and_load(destination, duties, plans);
+	}
 	if (outcome == LOAD_GIVEN_UP)
 		give_up(destination, duties);
 	if (outcome != LOAD_DONE)

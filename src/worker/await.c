@@ -11,6 +11,7 @@
 
 #include "catalog/query.h"
 #include "queue/reader.h"
+#include "task.h"
 #include "wait_event.h"
 #include "worker/await.h"
 #include "worker/registry.h"
@@ -173,9 +174,12 @@ await_capture(XLogRecPtr lsn, TimestampTz deadline)
 	registry_require();
 	while (!is_queued(lsn) && GetCurrentTimestamp() < deadline)
 	{
-		registry_request_capture(lsn, false);
-		ConditionVariableTimedSleep(&registry->changed, CAPTURE_POLL_MS,
-									wait_event_for(WAIT_FOR_WORKERS));
+		registry_request_capture(lsn, task_can_yield());
+		if (task_can_yield())
+			task_sleep(AGENT_POLL_MS, WAIT_FOR_WORKERS);
+		else
+			ConditionVariableTimedSleep(&registry->changed, CAPTURE_POLL_MS,
+										wait_event_for(WAIT_FOR_WORKERS));
 	}
 	ConditionVariableCancelSleep();
 	return is_queued(lsn);

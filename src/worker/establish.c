@@ -15,6 +15,7 @@
 #include "compat.h"
 #include "queue/reader.h"
 #include "sync/seed.h"
+#include "task.h"
 #include "worker/await.h"
 #include "worker/establish.h"
 
@@ -126,6 +127,7 @@ establish_position(Agent *agent)
 	}
 	else if (agent->subscription->seed != NULL)
 	{
+		task_require_process();
 		seed_plant(destination, &agent->duties);
 		load_routes(destination);
 	}
