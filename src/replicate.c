@@ -16,10 +16,13 @@
 #include "catalog/query.h"
 #include "remote/connection.h"
 #include "worker/hooks.h"
+#include "worker/placement.h"
 #include "worker/process.h"
 #include "worker/upgrade.h"
 
 PG_MODULE_MAGIC;
+
+#define MOST_SUBSCRIPTIONS 10000
 
 /* Only the extension's SQL reads these. */
 static int queue_history_size_mb = 256;
@@ -49,6 +52,16 @@ _PG_init(void)
 		"Sets how long a link to another server may be silent before it counts as lost.", NULL,
 		&link_timeout_ms, link_timeout_ms, 2000, INT_MAX, PGC_SIGHUP, GUC_UNIT_MS, NULL, NULL,
 		NULL);
+	DefineCustomIntVariable("replicate.dedicated_agents",
+							"Sets how many subscriptions of a database may have a process each.",
+							"Beyond that they share at most so many processes.", &dedicated_agents,
+							dedicated_agents, 0, MOST_SUBSCRIPTIONS, PGC_SIGHUP, 0, NULL, NULL,
+							NULL);
+	if (process_shared_preload_libraries_in_progress)
+		DefineCustomIntVariable("replicate.max_subscriptions",
+								"Sets how many subscriptions the server can run.", NULL,
+								&max_subscriptions, max_subscriptions, 1, MOST_SUBSCRIPTIONS,
+								PGC_POSTMASTER, 0, NULL, NULL, NULL);
 	MarkGUCPrefixReserved(EXTENSION_NAME);
 
 	/* Without the preload, check_setup() must still load the library, to say so. */

@@ -20,6 +20,7 @@
 #define FAILING_DELAY_MS 800
 
 PG_FUNCTION_INFO_V1(replicate_worker_report);
+PG_FUNCTION_INFO_V1(replicate_agents_elsewhere);
 PG_FUNCTION_INFO_V1(replicate_progress_report);
 PG_FUNCTION_INFO_V1(replicate_backlog_report);
 
@@ -28,7 +29,9 @@ describe_trouble(const Worker *worker)
 {
 	if (worker->is_starved)
 		return "starved";
-	return worker->pid == 0 && worker->delay_ms >= FAILING_DELAY_MS ? "failing" : "";
+	return worker->pid == 0 && worker->queued_at == 0 && worker->delay_ms >= FAILING_DELAY_MS
+			   ? "failing"
+			   : "";
 }
 
 /* An agent that is well also speaks for its subscription's other workers. */
@@ -48,6 +51,17 @@ describe_troubles(const Worker *worker)
 	return trouble;
 }
 
+static MeterReading
+read_meter(Worker *worker)
+{
+	MeterReading reading = meter_read(&worker->meter);
+
+	if (worker->queued_at != 0 && worker->key.kind != WORKER_CAPTURE)
+		strlcpy(reading.waiting_for, "its turn for a background worker",
+				sizeof(reading.waiting_for));
+	return reading;
+}
+
 /* The loader's wait is shown while the agent has none. */
 static void
 add_loader_wait(MeterReading *reading, int32 subscription)
@@ -55,8 +69,7 @@ add_loader_wait(MeterReading *reading, int32 subscription)
 	Worker *loader = registry_find((WorkerKey){MyDatabaseId, WORKER_LOADER, subscription});
 
 	if (loader != NULL && reading->waiting_for[0] == '\0')
-		strlcpy(reading->waiting_for, meter_read(&loader->meter).waiting_for,
-				sizeof(reading->waiting_for));
+		strlcpy(reading->waiting_for, read_meter(loader).waiting_for, sizeof(reading->waiting_for));
 }
 
 /* An agent that has begun a large transaction early does not know its LSN. */
@@ -98,7 +111,7 @@ replicate_worker_report(PG_FUNCTION_ARGS)
 		CaptureSignals *capture = &worker->capture;
 		XLogRecPtr queued = pg_atomic_read_u64(&capture->queued_lsn);
 
-		reading = meter_read(&worker->meter);
+		reading = read_meter(worker);
 		add_loader_wait(&reading, subscription);
 		applied = pg_atomic_read_u64(&worker->agent.applied_lsn);
 		report_add(&report, Int32GetDatum(worker->pid),
@@ -119,11 +132,26 @@ replicate_worker_report(PG_FUNCTION_ARGS)
 	PG_RETURN_DATUM(report_to_datum(&report, fcinfo));
 }
 
+/* Counts the subscriptions that other databases want run. */
+Datum
+replicate_agents_elsewhere(PG_FUNCTION_ARGS)
+{
+	int32 count = 0;
+
+	if (registry == NULL)
+		PG_RETURN_INT32(0);
+	LWLockAcquire(registry->lock, LW_SHARED);
+	foreach_worker(worker) count +=
+		worker->key.kind == WORKER_AGENT && worker->key.database != MyDatabaseId;
+	LWLockRelease(registry->lock);
+	PG_RETURN_INT32(count);
+}
+
 Datum
 replicate_progress_report(PG_FUNCTION_ARGS)
 {
 	InitMaterializedSRF(fcinfo, 0);
-	for (int i = 0; registry != NULL && i < registry->capacity; i++)
+	for (int i = 0; registry != NULL && i < registry->used; i++)
 	{
 		Worker *worker = &registry->workers[i];
 		ProgressReport progress;

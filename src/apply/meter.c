@@ -8,6 +8,7 @@
 #include "utils/timestamp.h"
 
 #include "apply/meter.h"
+#include "task.h"
 
 /* The rate is taken over one to two of these. */
 #define SAMPLE_INTERVAL_MS 5000
@@ -17,19 +18,33 @@ static MeterReading current;
 static TimestampTz counted_at = 0;
 
 static void
-publish(void)
+store(Meter *meter, const MeterReading *reading)
 {
-	if (shared == NULL)
-		return;
-	SpinLockAcquire(&shared->mutex);
-	shared->reading = current;
-	SpinLockRelease(&shared->mutex);
+	SpinLockAcquire(&meter->mutex);
+	meter->reading = *reading;
+	SpinLockRelease(&meter->mutex);
 }
 
-/* Names the place where this process reports, and clears it. */
+static void
+publish(void)
+{
+	if (shared != NULL)
+		store(shared, &current);
+}
+
+void
+meter_clear(Meter *meter)
+{
+	store(meter, &(MeterReading){0});
+}
+
+/* Names the place where this worker reports, and clears it. */
 void
 meter_attach(Meter *meter)
 {
+	TASK_LOCAL(shared);
+	TASK_LOCAL(current);
+	TASK_LOCAL(counted_at);
 	shared = meter;
 	current = (MeterReading){0};
 	publish();

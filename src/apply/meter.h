@@ -33,6 +33,7 @@ typedef struct Meter
 } Meter;
 
 extern void meter_attach(Meter *meter);
+extern void meter_clear(Meter *meter);
 extern void meter_begin(XLogRecPtr until, int64 stream);
 extern void meter_count(int64 commands);
 extern void meter_set_wait(const char *reason);

@@ -17,6 +17,7 @@
 #include "apply/position.h"
 #include "apply/repair.h"
 #include "apply/source.h"
+#include "task.h"
 
 #define LONGEST_KEY_IN_MESSAGE 200
 
@@ -40,14 +41,14 @@ Conflict repair_stopping_conflict;
 void
 repair_note_place(XLogRecPtr lsn, const Change *change)
 {
+	TASK_LOCAL(repair_fault_place);
 	repair_fault_place = (FaultPlace){lsn};
 	if (change == NULL)
 		return;
-	repair_fault_place.table_name =
-		MemoryContextStrdup(TopMemoryContext, change->target->shape->name);
+	repair_fault_place.table_name = MemoryContextStrdup(task_memory(), change->target->shape->name);
 	if (change_key_row(change) != NULL)
 		repair_fault_place.key = MemoryContextStrdup(
-			TopMemoryContext, row_as_json(change->target->shape, change_key_row(change), true));
+			task_memory(), row_as_json(change->target->shape, change_key_row(change), true));
 }
 
 static Route *
@@ -86,13 +87,14 @@ report_failure(const Repair *repair, RemoteFailure *failure)
 static const char *
 keep_text(const char *text)
 {
-	return text ? MemoryContextStrdup(TopMemoryContext, text) : NULL;
+	return text ? MemoryContextStrdup(task_memory(), text) : NULL;
 }
 
 /* The error would take a record with it, so that is written afterwards. */
 static void
 keep_stopping_conflict(Conflict conflict)
 {
+	TASK_LOCAL(repair_stopping_conflict);
 	repair_stopping_conflict = (Conflict){conflict.lsn,
 										  keep_text(conflict.table_name),
 										  conflict.kind,

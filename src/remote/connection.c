@@ -18,6 +18,7 @@
 #include "format/value.h"
 #include "remote/connection.h"
 #include "remote/silence.h"
+#include "task.h"
 #include "wait_event.h"
 
 #define DEFAULT_CONNECT_TIMEOUT_MS 10000
@@ -56,20 +57,15 @@ static const Setting session_settings[] = {
 	{NULL, NULL},
 };
 
-/* Waits for the socket, the latch or the timeout (-1: none), and says if the socket is ready. */
+/*
+ * Waits for the socket, a wake-up or the timeout (-1: none), and says if the socket is ready.  The
+ * tasks of a process share its link to a publisher, so none may run while another waits for that.
+ */
 static bool
 wait_for_socket(const Remote *remote, int socket_events, long timeout_ms, WaitReason reason)
 {
-	int events = WL_LATCH_SET | WL_EXIT_ON_PM_DEATH | (timeout_ms >= 0 ? WL_TIMEOUT : 0);
-
-	events = WaitLatchOrSocket(MyLatch, events | socket_events, PQsocket(remote->connection),
-							   timeout_ms, wait_event_for(reason));
-	if (events & WL_LATCH_SET)
-	{
-		ResetLatch(MyLatch);
-		CHECK_FOR_INTERRUPTS();
-	}
-	return (events & socket_events) != 0;
+	return task_wait(PQsocket(remote->connection), socket_events, timeout_ms, reason,
+					 strcmp(remote->peer, PEER_PUBLISHER) != 0);
 }
 
 static void

@@ -2,10 +2,11 @@
 
 CREATE TYPE replicate.finding AS (item text, ok boolean, code text, problem text, fix text);
 
--- Counts this database's manager, log reader and queue writer, and an agent for each subscription.
+-- Counts this database's manager, log reader and queue writer. Any number of subscriptions get by with
+-- two more: one that they share, and one that is lent to them in turn.
 CREATE FUNCTION replicate.workers_needed(more int) RETURNS bigint
 LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
-    SELECT 1 + 3 + more + (SELECT count(*) FROM replicate.subscription_settings)
+    SELECT 1 + 3 + least(more + (SELECT count(*) FROM replicate.subscription_settings), 2)
            + coalesce(sum(CASE WHEN backend_type = 'replicate queue writer' THEN 3
                                WHEN backend_type = 'replicate agent' THEN 1
                                WHEN backend_type LIKE 'replicate %' THEN 0
@@ -16,6 +17,25 @@ LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
        AND backend_type !~ ('^(archiver|autovacuum|background writer|checkpointer|client backend'
                             '|io worker|parallel worker|slotsync worker|standalone|startup|wal)')
 $$;
+
+CREATE FUNCTION replicate.agents_elsewhere() RETURNS int
+LANGUAGE c AS 'MODULE_PATHNAME', 'replicate_agents_elsewhere';
+
+CREATE FUNCTION replicate.require_subscription_room() RETURNS trigger
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    most int := current_setting('replicate.max_subscriptions', true);
+BEGIN
+    PERFORM replicate.fail('configuration_limit_exceeded',
+                           format('the server has room for only %s subscriptions', most),
+                           format('Run ALTER SYSTEM SET replicate.max_subscriptions = %s; and restart the server.',
+                                  2 * most))
+       FROM replicate.subscription_settings HAVING count(*) + replicate.agents_elsewhere() >= most;
+    RETURN NEW;
+END
+$$;
+CREATE TRIGGER require_room BEFORE INSERT ON replicate.subscription_settings
+FOR EACH ROW EXECUTE FUNCTION replicate.require_subscription_room();
 
 CREATE FUNCTION replicate.slot_name() RETURNS name
 LANGUAGE sql STABLE

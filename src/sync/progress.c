@@ -9,6 +9,7 @@
 #include "utils/timestamp.h"
 
 #include "sync/progress.h"
+#include "task.h"
 
 #define NOTICE_INTERVAL_MS 5000
 
@@ -16,13 +17,24 @@ static Progress *shared = NULL;
 static ProgressReport report;
 
 static void
+store(Progress *progress, const ProgressReport *contents)
+{
+	SpinLockAcquire(&progress->mutex);
+	progress->report = *contents;
+	SpinLockRelease(&progress->mutex);
+}
+
+static void
 publish(void)
 {
-	if (shared == NULL)
-		return;
-	SpinLockAcquire(&shared->mutex);
-	shared->report = report;
-	SpinLockRelease(&shared->mutex);
+	if (shared != NULL)
+		store(shared, &report);
+}
+
+void
+progress_clear(Progress *progress)
+{
+	store(progress, &(ProgressReport){0});
 }
 
 /* A session's long call also tells its client. */
@@ -41,10 +53,12 @@ notify(void)
 						   report.tables_total));
 }
 
-/* Names the place where this process reports. */
+/* Names the place where this worker reports. */
 void
 progress_attach(Progress *progress)
 {
+	TASK_LOCAL(shared);
+	TASK_LOCAL(report);
 	shared = progress;
 	progress_end();
 }

@@ -28,6 +28,7 @@ typedef struct Progress
 } Progress;
 
 extern void progress_attach(Progress *progress);
+extern void progress_clear(Progress *progress);
 extern void progress_begin(const char *operation);
 extern void progress_set_phase(const char *phase, const char *object);
 extern void progress_set_totals(int64 tables, int64 rows);

@@ -23,6 +23,7 @@
 #include "apply/position.h"
 #include "apply/repair.h"
 #include "apply/sequences.h"
+#include "catalog/publisher.h"
 #include "publisher/wal.h"
 #include "queue/reader.h"
 #include "sync/initialize.h"
@@ -39,6 +40,10 @@
 /* A session that has mended rows asks for their records to be fetched, unless it dies first. */
 #define CONFLICT_INTERVAL_MS 10000
 #define CAPTURE_POLL_MS 100
+
+/* An agent that has been evicted from a pool returns once it has not been slow for a while. */
+#define SLOW_STEP_MS (TASK_PATIENCE_MS / 2)
+#define PROBATION_MS 10000
 
 /* For the hint of an error */
 static char *subscription_name = NULL;
@@ -76,10 +81,20 @@ note_health(Agent *agent)
 	registry_note_health();
 }
 
+static void
+note_pace(Agent *agent, TimestampTz start)
+{
+	if (TimestampDifferenceExceeds(start, GetCurrentTimestamp(), SLOW_STEP_MS))
+		agent->slow_at = GetCurrentTimestamp();
+}
+
 /* Returns false if the subscription is not to run. */
 bool
 agent_load(Agent *agent)
 {
+	TASK_LOCAL(subscription_name);
+	TASK_LOCAL(is_retry);
+	TASK_LOCAL(current_publisher);
 	if (!catalog_is_installed())
 		return false;
 	subscription_lock(my_worker->key.subscription, false);
@@ -91,7 +106,9 @@ agent_load(Agent *agent)
 	agent->duties.await_queued = await_queued;
 	subscription_name = agent->subscription->name;
 	is_retry = agent->subscription->has_error;
-	pgstat_report_activity(STATE_RUNNING, psprintf("subscription %s", agent->subscription->name));
+	if (!task_is_running())
+		pgstat_report_activity(STATE_RUNNING,
+							   psprintf("subscription %s", agent->subscription->name));
 	return true;
 }
 
@@ -100,9 +117,15 @@ LoadOutcome
 agent_start(Agent *agent)
 {
 	Subscription *subscription = agent->subscription;
+	TimestampTz start = GetCurrentTimestamp();
 	LoadOutcome outcome = LOAD_DONE;
 
 	agent->destination = destination_connect(subscription);
+	note_pace(agent, start);
+
+	/* Only now, so that a subscriber that is down takes no process. */
+	if (!subscription->has_position)
+		task_require_process();
 	position_claim(agent->destination);
 	establish_position(agent);
 	if (!agent->is_loader)
@@ -356,32 +379,71 @@ store_applied_lsn(int code, Datum argument)
 																: destination->position.lsn);
 }
 
+/* A process that was lent for the first copy is kept until that is complete or held up. */
+static void
+review_process(Agent *agent)
+{
+	if (my_worker->need != PROCESS_NOT_NEEDED &&
+		TimestampDifferenceExceeds(agent->slow_at, GetCurrentTimestamp(), PROBATION_MS))
+		registry_drop_need();
+	if (my_worker->is_recalled &&
+		(agent->is_ready || agent->has_loader || agent->applier->reader.held_until != 0))
+		agent->destination->is_worn = true;
+}
+
+static void
+deliver(Agent *agent)
+{
+	task_on_exit(store_applied_lsn, PointerGetDatum(agent->destination));
+	while (!agent_is_outdated(agent))
+	{
+		TimestampTz start = GetCurrentTimestamp();
+		XLogRecPtr shown;
+		bool is_busy = agent_step(agent, &shown);
+
+		attend(agent, shown);
+		note_pace(agent, start);
+		review_process(agent);
+		if (is_busy || agent->destination->is_worn)
+			task_yield();
+		else
+			agent_sleep(agent, durability_timeout(agent));
+	}
+}
+
+/* In a pool the process ID does not say whose error it is. */
+static void
+name_subscription(void *name)
+{
+	errcontext("agent of subscription \"%s\"", (const char *) name);
+}
+
+static void
+run_subscription(Agent *agent)
+{
+	if (agent->subscription->is_snapshot)
+	{
+		task_require_process();
+		refresh_subscriber(agent->subscription->id, true);
+		registry_note_health();
+		registry_wake(WORKER_MANAGER);
+	}
+	else if (agent_start(agent) == LOAD_DONE)
+		deliver(agent);
+}
+
 static void
 run_agent(void)
 {
+	ErrorContextCallback context = {error_context_stack, name_subscription};
 	Agent agent = {0};
-	XLogRecPtr shown;
 
 	if (!agent_load(&agent))
 		return;
-	if (agent.subscription->is_snapshot)
-	{
-		refresh_subscriber(agent.subscription->id, true);
-		registry_note_health();
-		registry_wake(WORKER_MANAGER);
-		return;
-	}
-	if (agent_start(&agent) != LOAD_DONE)
-		return;
-	before_shmem_exit(store_applied_lsn, PointerGetDatum(agent.destination));
-	while (!agent_is_outdated(&agent))
-	{
-		bool is_busy = agent_step(&agent, &shown);
-
-		attend(&agent, shown);
-		if (!is_busy && !agent.destination->is_worn)
-			agent_sleep(&agent, durability_timeout(&agent));
-	}
+	context.arg = agent.subscription->name;
+	error_context_stack = &context;
+	run_subscription(&agent);
+	error_context_stack = context.previous;
 }
 
 /* What lets delivery go on after an error that will not pass. */
@@ -435,8 +497,10 @@ agent_record_error(ErrorData *error)
 	}
 }
 
+const Job agent_job = {run_agent, agent_record_error};
+
 void
 agent_main(Datum argument)
 {
-	process_run(argument, run_agent, agent_record_error);
+	process_run(argument, agent_job.work, agent_job.on_error);
 }

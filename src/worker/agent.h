@@ -24,6 +24,7 @@ typedef struct Agent
 	XLogRecPtr durable_lsn;
 	TimestampTz durable_at;
 	TimestampTz conflicts_fetched_at;
+	TimestampTz slow_at; /* when it last took too long for a pool */
 	Oid positions_table; /* on the subscriber */
 } Agent;
 

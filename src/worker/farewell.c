@@ -50,8 +50,10 @@ run_and_finish(void)
 	finish(NULL);
 }
 
+const Job farewell_job = {run_and_finish, finish};
+
 void
 farewell_main(Datum argument)
 {
-	process_run(argument, run_and_finish, finish);
+	process_run(argument, farewell_job.work, farewell_job.on_error);
 }

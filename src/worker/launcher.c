@@ -1,6 +1,6 @@
 /*
  * launcher.c
- *	  Keeps a process running for each worker that the registry wants.
+ *	  Keeps each worker running that the registry wants.
  */
 #include "postgres.h"
 
@@ -11,10 +11,12 @@
 #include "catalog/pg_database.h"
 #include "miscadmin.h"
 #include "storage/ipc.h"
+#include "utils/memutils.h"
 #include "utils/syscache.h"
 #include "utils/timestamp.h"
 
 #include "catalog/query.h"
+#include "worker/placement.h"
 #include "worker/process.h"
 
 /* A process that has not attached by then has failed to start. */
@@ -31,6 +33,7 @@ static const struct
 	[WORKER_AGENT] = {"agent_main", "agent"},
 	[WORKER_LOADER] = {"loader_main", "loader"},
 	[WORKER_VALIDATOR] = {"validator_main", "validator"},
+	[WORKER_POOL] = {"pool_main", "agent"},
 	[WORKER_FAREWELL] = {"farewell_main", "farewell"},
 };
 
@@ -67,8 +70,8 @@ list_databases(void)
 	return databases;
 }
 
-/* The caller holds the registry's lock. */
-static void
+/* Returns false if the server has no slot.  The caller holds the registry's lock. */
+static bool
 launch(Worker *worker, TimestampTz now)
 {
 	static uint32 launches = 0;
@@ -81,42 +84,58 @@ launch(Worker *worker, TimestampTz now)
 
 	/* The postmaster's notice of the exit says that the process slot is free again. */
 	process.bgw_notify_pid = MyProcPid;
-	worker->is_starved = !RegisterDynamicBackgroundWorker(&process, NULL);
-	if (worker->is_starved)
-		worker->next_launch = TimestampTzPlusMilliseconds(now, STARVED_RETRY_MS);
-	else
+	if (!RegisterDynamicBackgroundWorker(&process, NULL))
+		return false;
+	worker->launch = number;
+	worker->launched_at = now;
+	return true;
+}
+
+static void
+give_up_launches(TimestampTz now)
+{
+	foreach_worker(worker)
 	{
-		worker->launch = number;
-		worker->launched_at = now;
+		if (worker->launch != 0 &&
+			TimestampDifferenceExceeds(worker->launched_at, now, ATTACH_TIMEOUT_MS))
+			registry_note_exit(worker);
 	}
+}
+
+/* When a worker that is not running has to be looked at again. */
+static TimestampTz
+next_look(const Worker *worker, TimestampTz now)
+{
+	if (worker->launch != 0)
+		return TimestampTzPlusMilliseconds(worker->launched_at, ATTACH_TIMEOUT_MS);
+	return worker->next_launch > now ? worker->next_launch
+									 : TimestampTzPlusMilliseconds(now, STARVED_RETRY_MS);
 }
 
 /* Starts the workers that are due.  Returns the milliseconds until the next is, or -1. */
 static long
 launch_due_workers(int *managers_on_their_way)
 {
+	MemoryContext context =
+		AllocSetContextCreate(CurrentMemoryContext, "placement", ALLOCSET_DEFAULT_SIZES);
+	MemoryContext caller = MemoryContextSwitchTo(context);
 	TimestampTz now = GetCurrentTimestamp();
 	TimestampTz next = DT_NOEND;
 
 	*managers_on_their_way = 0;
 	LWLockAcquire(registry->lock, LW_EXCLUSIVE);
-	for (int i = 0; i < registry->capacity; i++)
+	give_up_launches(now);
+	placement_run(launch, now);
+	foreach_worker(worker)
 	{
-		Worker *worker = &registry->workers[i];
-
-		if (worker->launch != 0 &&
-			TimestampDifferenceExceeds(worker->launched_at, now, ATTACH_TIMEOUT_MS))
-			registry_note_exit(worker);
 		if (!worker->is_wanted || worker->pid != 0)
 			continue;
-		if (worker->launch == 0 && worker->next_launch <= now)
-			launch(worker, now);
-		next = Min(next, worker->launch == 0
-							 ? worker->next_launch
-							 : TimestampTzPlusMilliseconds(worker->launched_at, ATTACH_TIMEOUT_MS));
+		next = Min(next, next_look(worker, now));
 		*managers_on_their_way += worker->key.kind == WORKER_MANAGER && worker->delay_ms == 0;
 	}
 	LWLockRelease(registry->lock);
+	MemoryContextSwitchTo(caller);
+	MemoryContextDelete(context);
 	return next == DT_NOEND ? -1 : Max(TimestampDifferenceMilliseconds(now, next), 1);
 }
 
@@ -124,9 +143,8 @@ launch_due_workers(int *managers_on_their_way)
 static void
 forget_dropped_databases(void)
 {
-	for (int i = 0; i < registry->capacity; i++)
+	foreach_worker(worker)
 	{
-		const Worker *worker = &registry->workers[i];
 		Oid database = worker->key.database;
 
 		if (worker->key.kind == WORKER_MANAGER && worker->pid == 0 && worker->delay_ms > 0)

@@ -20,6 +20,7 @@
 
 #include "catalog/query.h"
 #include "format/value.h"
+#include "task.h"
 #include "wait_event.h"
 #include "worker/process.h"
 
@@ -83,8 +84,7 @@ process_connect(Oid database)
 void
 process_guard(void (*work)(void), void (*on_error)(ErrorData *))
 {
-	MemoryContext context =
-		AllocSetContextCreate(TopMemoryContext, "worker", ALLOCSET_DEFAULT_SIZES);
+	MemoryContext context = AllocSetContextCreate(task_memory(), "worker", ALLOCSET_DEFAULT_SIZES);
 
 	MemoryContextSwitchTo(context);
 	PG_TRY();
@@ -94,17 +94,21 @@ process_guard(void (*work)(void), void (*on_error)(ErrorData *))
 	PG_CATCH();
 	{
 		ErrorData *error;
+		bool is_fault;
 
 		HOLD_INTERRUPTS();
-		MemoryContextSwitchTo(TopMemoryContext);
+		MemoryContextSwitchTo(task_memory());
 		error = CopyErrorData();
-		EmitErrorReport();
+		is_fault = error->sqlerrcode != ERRCODE_QUERY_CANCELED || !task_is_evicted();
+		if (is_fault)
+			EmitErrorReport();
 		FlushErrorState();
 		LWLockReleaseAll();
+		ConditionVariableCancelSleep();
 		AbortOutOfAnyTransaction();
-		MemoryContextSwitchTo(TopMemoryContext);
+		MemoryContextSwitchTo(task_memory());
 		RESUME_INTERRUPTS();
-		if (on_error != NULL)
+		if (is_fault && on_error != NULL)
 			on_error(error);
 	}
 	PG_END_TRY();

@@ -10,6 +10,16 @@
 #include "wait_event.h"
 #include "worker/registry.h"
 
+/* What a worker does, in a process of its own or in a pool */
+typedef struct Job
+{
+	void (*work)(void);
+	void (*on_error)(ErrorData *);
+} Job;
+
+extern const Job agent_job;
+extern const Job farewell_job;
+
 extern void process_describe(BackgroundWorker *process, const char *function, const char *role);
 extern void process_handle_signals(void);
 extern void process_connect(Oid database);
@@ -23,6 +33,7 @@ extern PGDLLEXPORT void manager_main(Datum argument);
 extern PGDLLEXPORT void queue_writer_main(Datum argument);
 extern PGDLLEXPORT void log_reader_main(Datum argument);
 extern PGDLLEXPORT void agent_main(Datum argument);
+extern PGDLLEXPORT void pool_main(Datum argument);
 extern PGDLLEXPORT void loader_main(Datum argument);
 extern PGDLLEXPORT void validator_main(Datum argument);
 extern PGDLLEXPORT void farewell_main(Datum argument);

@@ -3,8 +3,8 @@
  *	  The workers that should be running, and what they tell each other, in shared memory.
  *
  * Commits that change the configuration ask for their database's manager.  The manager says which
- * other workers are wanted there.  The launcher keeps a process running for each wanted entry, and
- * an entry is freed once it is unwanted and its process has gone.  Nothing here is durable: after
+ * other workers are wanted there.  The launcher keeps each wanted entry running, and
+ * an entry is freed once it is unwanted and its run has ended.  Nothing here is durable: after
  * a restart the launcher asks for a manager in every database.
  */
 #include "postgres.h"
@@ -24,12 +24,7 @@
 #define FIRST_RESTART_DELAY_MS 50
 #define LONGEST_RESTART_DELAY_MS 5000
 
-/* NOLINTBEGIN(bugprone-macro-parentheses): the argument is a declarator */
-#define foreach_worker(worker) \
-	for (Worker *worker = registry->workers; worker < registry->workers + registry->capacity; \
-		 worker++)
-/* NOLINTEND(bugprone-macro-parentheses) */
-
+int max_subscriptions = 256;
 Registry *registry = NULL;
 Worker *my_worker = NULL;
 
@@ -37,11 +32,11 @@ static Worker *my_session = NULL;
 static shmem_request_hook_type next_request_hook;
 static shmem_startup_hook_type next_startup_hook;
 
-/* More than can run, so that those who must wait for a process can be reported. */
+/* A subscription may want an agent, a loader and a validator at once. */
 static int
 registry_capacity(void)
 {
-	return 2 * max_worker_processes + 16;
+	return 3 * max_subscriptions + 2 * max_worker_processes + 16;
 }
 
 static Size
@@ -96,7 +91,6 @@ start_memory(void)
 		registry->capacity = registry_capacity();
 		pg_atomic_init_u32(&registry->generation, 1);
 		ConditionVariableInit(&registry->changed);
-		foreach_worker(worker) reset_worker(worker, (WorkerKey){0});
 	}
 	LWLockRelease(AddinShmemInitLock);
 }
@@ -140,19 +134,28 @@ registry_find(WorkerKey key)
 	return NULL;
 }
 
-/* Returns NULL if the registry is full. */
+/* This and the next return NULL if the registry is full. */
 static Worker *
-want(WorkerKey key)
+take_entry(WorkerKey key)
+{
+	Worker *worker = registry_find((WorkerKey){0});
+
+	if (worker == NULL && registry->used < registry->capacity)
+		worker = &registry->workers[registry->used++];
+	if (worker != NULL)
+		reset_worker(worker, key);
+	return worker;
+}
+
+Worker *
+registry_want(WorkerKey key)
 {
 	Worker *worker = registry_find(key);
 
 	if (worker == NULL)
-	{
-		worker = registry_find((WorkerKey){0});
-		if (worker == NULL)
-			return NULL;
-		reset_worker(worker, key);
-	}
+		worker = take_entry(key);
+	if (worker == NULL)
+		return NULL;
 	if (!worker->is_wanted)
 		wake(registry->launcher);
 	worker->is_wanted = true;
@@ -166,15 +169,37 @@ free_if_finished(Worker *worker)
 		reset_worker(worker, (WorkerKey){0});
 }
 
+/* The flag says who is meant in a pool, and outlasts a wait for a lock, which resets the latch. */
 static void
-terminate(Worker *worker)
+notify(Worker *worker)
 {
-	if (worker->pid != 0)
-		kill(worker->pid, SIGTERM);
+	worker->has_news = true;
+	wake(worker->latch);
 }
 
 static void
-dismiss(Worker *worker)
+terminate(Worker *worker)
+{
+	if (worker->pid == 0)
+		return;
+	worker->must_exit = true;
+	if (worker->pool != NULL)
+		notify(worker->pool);
+	else
+		kill(worker->pid, SIGTERM);
+}
+
+/* The next run begins without delay. */
+void
+registry_end_run(Worker *worker)
+{
+	terminate(worker);
+	worker->delay_ms = 0;
+	worker->next_launch = 0;
+}
+
+void
+registry_dismiss(Worker *worker)
 {
 	if (worker->is_wanted)
 		terminate(worker);
@@ -189,19 +214,18 @@ registry_request_manager(Oid database)
 	Worker *manager;
 
 	LWLockAcquire(registry->lock, LW_EXCLUSIVE);
-	manager = want((WorkerKey){database, WORKER_MANAGER, 0});
+	manager = registry_want((WorkerKey){database, WORKER_MANAGER, 0});
 	if (manager != NULL)
 	{
-		manager->has_news = true;
 		manager->next_launch = 0;
-		wake(manager->latch);
+		notify(manager);
 	}
 	LWLockRelease(registry->lock);
 	wake(registry->launcher);
 	return manager != NULL;
 }
 
-/* Says if the calling manager has been asked for since it last called this. */
+/* Says if the calling worker has been asked for since it last called this. */
 bool
 registry_take_news(bool leave_if_none)
 {
@@ -237,16 +261,21 @@ registry_reconcile(const List *wanted)
 	LWLockAcquire(registry->lock, LW_EXCLUSIVE);
 	if (my_worker->is_wanted)
 	{
-		foreach_worker(worker) if (worker->key.database == MyDatabaseId && worker != my_worker &&
-								   !is_listed(wanted, worker->key)) dismiss(worker);
+		foreach_worker(worker)
+		{
+			if (worker->key.database == MyDatabaseId && worker != my_worker &&
+				worker->key.kind != WORKER_POOL && !is_listed(wanted, worker->key))
+				registry_dismiss(worker);
+		}
 		foreach(cell, wanted)
-			all_fit &= want(*(WorkerKey *) lfirst(cell)) != NULL;
+			all_fit &= registry_want(*(WorkerKey *) lfirst(cell)) != NULL;
 	}
 	LWLockRelease(registry->lock);
+	wake(registry->launcher);
 	return all_fit;
 }
 
-/* Ends a worker's process, so that the next reads the configuration afresh. */
+/* Ends a worker's run, so that the next reads the configuration afresh. */
 void
 registry_restart(WorkerKey key)
 {
@@ -255,36 +284,32 @@ registry_restart(WorkerKey key)
 	LWLockAcquire(registry->lock, LW_EXCLUSIVE);
 	worker = registry_find(key);
 	if (worker != NULL)
-	{
-		terminate(worker);
-		worker->delay_ms = 0;
-		worker->next_launch = 0;
-	}
+		registry_end_run(worker);
 	LWLockRelease(registry->lock);
 	wake(registry->launcher);
 }
 
-static pid_t
-pid_of(WorkerKey key)
+static uint32
+run_of(WorkerKey key)
 {
 	Worker *worker;
-	pid_t pid;
+	uint32 run;
 
 	LWLockAcquire(registry->lock, LW_SHARED);
 	worker = registry_find(key);
-	pid = worker != NULL ? worker->pid : 0;
+	run = worker != NULL ? worker->run : 0;
 	LWLockRelease(registry->lock);
-	return pid;
+	return run;
 }
 
-/* The same, and returns once the process that was running has gone. */
+/* The same, and returns once that run has ended. */
 void
 registry_restart_and_wait(WorkerKey key)
 {
-	pid_t pid = pid_of(key);
+	uint32 run = run_of(key);
 
 	registry_restart(key);
-	while (pid != 0 && pid_of(key) == pid)
+	while (run != 0 && run_of(key) == run)
 		ConditionVariableTimedSleep(&registry->changed, 100, wait_event_for(WAIT_FOR_WORKERS));
 	ConditionVariableCancelSleep();
 }
@@ -315,7 +340,7 @@ registry_stop_database(Oid database)
 			/* A distributor's session is not wanted, and must go all the same. */
 			if (worker->key.kind == WORKER_CAPTURE && !worker->is_wanted)
 				terminate(worker);
-			dismiss(worker);
+			registry_dismiss(worker);
 		}
 		LWLockRelease(registry->lock);
 		ConditionVariableTimedSleep(&registry->changed, 100, wait_event_for(WAIT_FOR_WORKERS));
@@ -329,7 +354,13 @@ registry_note_exit(Worker *worker)
 {
 	worker->pid = 0;
 	worker->latch = NULL;
-	worker->launch = 0;
+	worker->launch = worker->run = 0;
+	worker->pool = NULL;
+	worker->stuck_since = 0;
+	worker->must_exit = worker->is_newcomer = worker->is_recalled = worker->was_evicted = false;
+	pg_atomic_write_u64(&worker->agent.synced_lsn, InvalidXLogRecPtr);
+	meter_clear(&worker->meter);
+	progress_clear(&worker->progress);
 	worker->next_launch = TimestampTzPlusMilliseconds(GetCurrentTimestamp(), worker->delay_ms);
 	worker->delay_ms =
 		Min(Max(2 * worker->delay_ms, FIRST_RESTART_DELAY_MS), LONGEST_RESTART_DELAY_MS);
@@ -337,16 +368,49 @@ registry_note_exit(Worker *worker)
 }
 
 static void
-detach(int code, Datum argument)
+announce_exit(void)
 {
-	progress_end();
-	meter_attach(&my_worker->meter);
-	LWLockAcquire(registry->lock, LW_EXCLUSIVE);
-	pg_atomic_write_u64(&my_worker->agent.synced_lsn, InvalidXLogRecPtr);
-	registry_note_exit(my_worker);
-	LWLockRelease(registry->lock);
 	wake(registry->launcher);
 	ConditionVariableBroadcast(&registry->changed);
+}
+
+/* A pool takes its members with it. */
+static void
+detach(int code, Datum argument)
+{
+	Worker *own = (Worker *) DatumGetPointer(argument);
+
+	progress_attach(NULL);
+	meter_attach(NULL);
+	LWLockAcquire(registry->lock, LW_EXCLUSIVE);
+	foreach_worker(worker) if (worker->pool == own) registry_note_exit(worker);
+	registry_note_exit(own);
+	LWLockRelease(registry->lock);
+	announce_exit();
+}
+
+static void
+begin_run(Worker *worker, pid_t pid, Latch *latch)
+{
+	registry->last_run = Max(registry->last_run + 1, 1);
+	worker->run = registry->last_run;
+	worker->pid = pid;
+	worker->latch = latch;
+	worker->launch = 0;
+
+	/* Should it fail, its successor can wait for the subscriber in a pool. */
+	if (worker->need == PROCESS_REQUIRED)
+		worker->need = PROCESS_NOT_NEEDED;
+}
+
+/* Makes the entry that of the calling process or task. */
+void
+registry_assume(Worker *worker)
+{
+	TASK_LOCAL(my_worker);
+	my_worker = worker;
+	progress_attach(&worker->progress);
+	meter_attach(&worker->meter);
 }
 
 /* Makes this process the entry's, unless that has been dismissed since the launch. */
@@ -354,26 +418,71 @@ bool
 registry_attach(int index, uint32 launch)
 {
 	Worker *worker = &registry->workers[index];
+	bool is_expected;
 
 	LWLockAcquire(registry->lock, LW_EXCLUSIVE);
-	if (worker->launch == launch)
-	{
-		my_worker = worker;
-		worker->pid = MyProcPid;
-		worker->latch = MyLatch;
-		worker->launch = 0;
-	}
+	is_expected = worker->launch == launch;
+	if (is_expected)
+		begin_run(worker, MyProcPid, MyLatch);
 	LWLockRelease(registry->lock);
-	if (my_worker == NULL)
+	if (!is_expected)
 		return false;
-	progress_attach(&worker->progress);
-	meter_attach(&worker->meter);
-	before_shmem_exit(detach, (Datum) 0);
+	registry_assume(worker);
+	before_shmem_exit(detach, PointerGetDatum(worker));
+	wake(registry->launcher);
 	return true;
 }
 
-/* Puts this session in the place of the queue writer, or of a session whose distributor has gone.
- */
+/* Has a pool, which is running, run the worker. */
+void
+registry_hand_over(Worker *worker, Worker *pool)
+{
+	begin_run(worker, pool->pid, pool->latch);
+	worker->pool = pool;
+	worker->is_newcomer = true;
+	notify(pool);
+}
+
+/* Returns a worker that has been handed over to the calling pool, or NULL. */
+Worker *
+registry_take_newcomer(void)
+{
+	Worker *newcomer = NULL;
+
+	LWLockAcquire(registry->lock, LW_EXCLUSIVE);
+	foreach_worker(worker)
+	{
+		if (worker->pool != my_worker || !worker->is_newcomer)
+			continue;
+		worker->is_newcomer = false;
+		newcomer = worker;
+		break;
+	}
+	LWLockRelease(registry->lock);
+	return newcomer;
+}
+
+/* Ends a run in the calling pool.  To need a process is no failure, and adds no delay. */
+void
+registry_release(Worker *worker, ProcessNeed need)
+{
+	int delay_ms;
+
+	LWLockAcquire(registry->lock, LW_EXCLUSIVE);
+	delay_ms = worker->delay_ms;
+	registry_note_exit(worker);
+	if (worker->is_wanted && need != PROCESS_NOT_NEEDED)
+	{
+		worker->need = need;
+		worker->was_evicted = need == PROCESS_PREFERRED;
+		worker->delay_ms = delay_ms;
+		worker->next_launch = 0;
+	}
+	LWLockRelease(registry->lock);
+	announce_exit();
+}
+
+/* Puts this session in the place of the queue writer, or of a session whose link is lost. */
 void
 registry_attach_as_capture(void)
 {
@@ -388,15 +497,12 @@ registry_attach_as_capture(void)
 		if (predecessor != NULL)
 		{
 			terminate(predecessor);
-			predecessor->is_wanted = false;
-			free_if_finished(predecessor);
+			registry_dismiss(predecessor);
 		}
-		else if ((my_worker = registry_find((WorkerKey){0})) != NULL)
+		else if ((my_worker = take_entry(key)) != NULL)
 		{
-			reset_worker(my_worker, key);
-			my_worker->pid = MyProcPid;
-			my_worker->latch = MyLatch;
-			before_shmem_exit(detach, (Datum) 0);
+			begin_run(my_worker, MyProcPid, MyLatch);
+			before_shmem_exit(detach, PointerGetDatum(my_worker));
 		}
 		LWLockRelease(registry->lock);
 		if (my_worker == NULL)
@@ -412,17 +518,14 @@ registry_begin_session(int32 subscription)
 	if (my_session != NULL)
 		elog(ERROR, "a comparison is already running in this session");
 	LWLockAcquire(registry->lock, LW_EXCLUSIVE);
-	my_session = registry_find((WorkerKey){0});
+	my_session = take_entry((WorkerKey){MyDatabaseId, WORKER_SESSION, subscription});
 	if (my_session != NULL)
-	{
-		reset_worker(my_session, (WorkerKey){MyDatabaseId, WORKER_SESSION, subscription});
 		my_session->pid = MyProcPid;
-	}
 	LWLockRelease(registry->lock);
 	if (my_session == NULL)
 		ereport(ERROR, errcode(ERRCODE_CONFIGURATION_LIMIT_EXCEEDED),
 				errmsg("too many comparisons are running"),
-				errhint("Wait for some to end, or raise max_worker_processes."));
+				errhint("Wait for some to end, or raise replicate.max_subscriptions."));
 	progress_attach(&my_session->progress);
 }
 
@@ -440,11 +543,22 @@ registry_end_session(int code, Datum argument)
 void
 registry_note_health(void)
 {
-	if (my_worker->delay_ms <= FIRST_RESTART_DELAY_MS)
+	if (my_worker->delay_ms <= FIRST_RESTART_DELAY_MS && my_worker->setbacks == 0)
 		return;
 	LWLockAcquire(registry->lock, LW_EXCLUSIVE);
 	my_worker->delay_ms = FIRST_RESTART_DELAY_MS;
+	my_worker->setbacks = 0;
 	LWLockRelease(registry->lock);
+}
+
+/* The calling agent could share a process again. */
+void
+registry_drop_need(void)
+{
+	LWLockAcquire(registry->lock, LW_EXCLUSIVE);
+	my_worker->need = PROCESS_NOT_NEEDED;
+	LWLockRelease(registry->lock);
+	wake(registry->launcher);
 }
 
 /*
@@ -494,12 +608,8 @@ registry_wake(WorkerKind kind)
 {
 	foreach_worker(worker)
 	{
-		if (worker->key.database != MyDatabaseId || worker->key.kind != kind)
-			continue;
-
-		/* A manager's latch can be reset while it waits for a lock. */
-		worker->has_news = true;
-		wake(worker->latch);
+		if (worker->key.database == MyDatabaseId && worker->key.kind == kind)
+			notify(worker);
 	}
 }
 

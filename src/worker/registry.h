@@ -15,6 +15,7 @@
 #include "apply/meter.h"
 #include "queue/store.h"
 #include "sync/progress.h"
+#include "task.h"
 
 typedef enum WorkerKind
 {
@@ -24,6 +25,7 @@ typedef enum WorkerKind
 	WORKER_AGENT,
 	WORKER_LOADER,
 	WORKER_VALIDATOR,
+	WORKER_POOL,	/* runs several agents; the key has its number in place of a subscription */
 	WORKER_SESSION, /* not a worker: a session that reports progress */
 	WORKER_FAREWELL /* removes a dropped subscription's rows from its subscriber */
 } WorkerKind;
@@ -71,14 +73,26 @@ typedef struct Worker
 	/* Under the registry's lock */
 	WorkerKey key;
 	bool is_wanted;
-	bool has_news;	 /* a manager must look again before it may leave */
-	bool is_starved; /* the server had no process for it */
+	bool has_news;	 /* it has been woken; a manager must look again before it may leave */
+	bool is_starved; /* the server has no process for it */
 	pid_t pid;
+	uint32 run; /* tells its runs apart; zero between them */
+	volatile bool must_exit;
 	Latch *volatile latch;
 	uint32 launch; /* of the process that may attach; zero if none is on its way */
 	TimestampTz launched_at;
 	TimestampTz next_launch;
 	int delay_ms;
+
+	/* See placement.c */
+	struct Worker *pool; /* whose process it runs in */
+	bool is_newcomer;	 /* the pool has not started it yet */
+	bool is_recalled;	 /* an agent is to give its process back */
+	bool was_evicted; /* its last run, for keeping a pool waiting */
+	ProcessNeed need;
+	TimestampTz queued_at; /* zero unless it waits for a process */
+	TimestampTz stuck_since;
+	int setbacks;
 
 	CaptureSignals capture;
 	AgentSignals agent;
@@ -94,9 +108,18 @@ typedef struct Registry
 	bool needs_scan;			 /* every database must be looked at */
 	pg_atomic_uint32 generation; /* advances when an entry is taken or freed */
 	ConditionVariable changed;	 /* a worker has exited or made progress */
+	uint32 last_run;
 	int capacity;
+	int used; /* no later entry has ever been taken */
 	Worker workers[FLEXIBLE_ARRAY_MEMBER];
 } Registry;
+
+/* NOLINTBEGIN(bugprone-macro-parentheses): the argument is a declarator */
+#define foreach_worker(worker) \
+	for (Worker *worker = registry->workers; worker < registry->workers + registry->used; worker++)
+/* NOLINTEND(bugprone-macro-parentheses) */
+
+extern int max_subscriptions;
 
 /* NULL unless the library was preloaded. */
 extern Registry *registry;
@@ -118,11 +141,23 @@ extern void registry_attach_as_capture(void);
 extern void registry_begin_session(int32 subscription);
 extern void registry_end_session(int code, Datum argument);
 extern void registry_note_health(void);
-extern void registry_note_exit(Worker *worker);
-extern Worker *registry_find(WorkerKey key);
+extern void registry_drop_need(void);
 extern QueueExtent registry_read_extent(void);
 extern void registry_wake(WorkerKind kind);
 extern void registry_request_capture(XLogRecPtr lsn, bool wake_agents);
 extern void registry_note_commit(XLogRecPtr lsn, bool wake_agents);
+
+/* For a pool */
+extern Worker *registry_take_newcomer(void);
+extern void registry_assume(Worker *worker);
+extern void registry_release(Worker *worker, ProcessNeed need);
+
+/* For those who hold the lock */
+extern Worker *registry_find(WorkerKey key);
+extern Worker *registry_want(WorkerKey key);
+extern void registry_dismiss(Worker *worker);
+extern void registry_end_run(Worker *worker);
+extern void registry_hand_over(Worker *worker, Worker *pool);
+extern void registry_note_exit(Worker *worker);
 
 #endif
