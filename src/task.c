@@ -241,7 +241,7 @@ task_is_evicted(void)
 static void
 lose_patience(void)
 {
-	if (running == NULL || running->need != PROCESS_NOT_NEEDED)
+	if (running == NULL || running->need == PROCESS_REQUIRED)
 		return;
 	running->need = PROCESS_PREFERRED;
 	QueryCancelPending = true;

@@ -116,7 +116,9 @@ replicate_worker_report(PG_FUNCTION_ARGS)
 		applied = pg_atomic_read_u64(&worker->agent.applied_lsn);
 		report_add(&report, Int32GetDatum(worker->pid),
 				   worker->pid != 0 && worker->key.kind == key.kind);
-		report_add_text(&report, describe_troubles(worker));
+		report_add_text(&report, subscription != 0 && worker->is_over_limit
+									 ? "over limit"
+									 : describe_troubles(worker));
 		report_add_unless_zero(&report, subscription != 0 ? applied : queued);
 		report_add_unless_zero(&report, pg_atomic_read_u64(&capture->caught_up_at));
 		report_add(&report, BoolGetDatum(pg_atomic_read_u64(&capture->wanted_lsn) > queued), true);
@@ -136,13 +138,12 @@ replicate_worker_report(PG_FUNCTION_ARGS)
 Datum
 replicate_agents_elsewhere(PG_FUNCTION_ARGS)
 {
-	int32 count = 0;
+	int32 count;
 
 	if (registry == NULL)
 		PG_RETURN_INT32(0);
 	LWLockAcquire(registry->lock, LW_SHARED);
-	foreach_worker(worker) count +=
-		worker->key.kind == WORKER_AGENT && worker->key.database != MyDatabaseId;
+	count = registry_count(WORKER_AGENT, MyDatabaseId);
 	LWLockRelease(registry->lock);
 	PG_RETURN_INT32(count);
 }

@@ -12,12 +12,18 @@
 #include "storage/dsm.h"
 #include "storage/ipc.h"
 #include "utils/guc.h"
+#include "utils/timestamp.h"
 
 #include "catalog/query.h"
 #include "worker/errand.h"
 #include "worker/process.h"
 
 #define ERROR_TEXT_SIZE 1024
+
+/* Long enough for a worker that is stuck to give way */
+#define SLOT_PATIENCE_MS 10000
+#define SLOT_POLL_MS 20
+#define LENDING_PAUSE_MS 500
 
 typedef struct Errand
 {
@@ -41,6 +47,25 @@ stop_errand(int code, Datum handle)
 	RESUME_INTERRUPTS();
 }
 
+static BackgroundWorkerHandle *
+start_process(BackgroundWorker *process)
+{
+	TimestampTz start = GetCurrentTimestamp();
+	BackgroundWorkerHandle *handle;
+
+	while (!RegisterDynamicBackgroundWorker(process, &handle))
+	{
+		if (registry == NULL ||
+			TimestampDifferenceExceeds(start, GetCurrentTimestamp(), SLOT_PATIENCE_MS))
+			ereport(ERROR, errcode(ERRCODE_CONFIGURATION_LIMIT_EXCEEDED),
+					errmsg("no background worker is free"),
+					errhint("Raise max_worker_processes and restart the server."));
+		registry_pause_lending(LENDING_PAUSE_MS);
+		task_sleep(SLOT_POLL_MS, WAIT_FOR_WORKERS);
+	}
+	return handle;
+}
+
 static void
 start_and_wait(dsm_segment *segment)
 {
@@ -50,10 +75,7 @@ start_and_wait(dsm_segment *segment)
 	process_describe(&process, "errand_main", "errand");
 	process.bgw_main_arg = UInt32GetDatum(dsm_segment_handle(segment));
 	process.bgw_notify_pid = MyProcPid;
-	if (!RegisterDynamicBackgroundWorker(&process, &handle))
-		ereport(ERROR, errcode(ERRCODE_CONFIGURATION_LIMIT_EXCEEDED),
-				errmsg("no background worker is free"),
-				errhint("Raise max_worker_processes and restart the server."));
+	handle = start_process(&process);
 	PG_ENSURE_ERROR_CLEANUP(stop_errand, PointerGetDatum(handle));
 	{
 		WaitForBackgroundWorkerShutdown(handle);

@@ -56,6 +56,7 @@ typedef struct Plan
 {
 	TimestampTz now;
 	List *databases; /* those that have more than a manager */
+	bool has_errand; /* which goes before the queue */
 	List *queue;	 /* of the workers that are due for a process */
 } Plan;
 
@@ -314,7 +315,8 @@ serve_queue(Plan *plan, bool (*launch)(Worker *worker, TimestampTz now))
 	{
 		Worker *worker = linitial(plan->queue);
 
-		if (!is_permanent(worker) && count_taken_slots(true) >= configured_slots())
+		if (!is_permanent(worker) &&
+			(plan->has_errand || count_taken_slots(true) >= configured_slots()))
 			break;
 		if (!launch(worker, plan->now))
 		{
@@ -326,6 +328,12 @@ serve_queue(Plan *plan, bool (*launch)(Worker *worker, TimestampTz now))
 		plan->queue = list_delete_first(plan->queue);
 	}
 	refused_since = 0;
+}
+
+static bool
+is_short(const Plan *plan)
+{
+	return plan->has_errand || plan->queue != NIL;
 }
 
 static bool
@@ -367,18 +375,18 @@ is_stuck(Worker *worker)
 		   (agent != NULL && (agent->pid == 0 || reports_wait(agent)));
 }
 
-/* While there is a queue, we come here several times a second. */
+/* While slots are short, we come here several times a second. */
 static void
 watch_borrower(const Plan *plan, Worker *worker)
 {
 	borrower_seen_at = plan->now;
-	if (plan->queue == NIL || !is_stuck(worker))
+	if (!is_short(plan) || !is_stuck(worker))
 		worker->stuck_since = 0;
 	else if (worker->stuck_since == 0)
 		worker->stuck_since = plan->now;
 }
 
-/* One at a time, since one may be enough. */
+/* One at a time, since one may be enough.  NULL stands for an errand. */
 static void
 preempt_for(Plan *plan, const Worker *next)
 {
@@ -391,7 +399,7 @@ preempt_for(Plan *plan, const Worker *next)
 		if (worker->must_exit)
 			return;
 		if (has_lasted(plan, worker->stuck_since, STUCK_PATIENCE_MS,
-					   agent_awaited_by(worker) == next ? 0 : next->setbacks))
+					   next == NULL || next == agent_awaited_by(worker) ? 0 : next->setbacks))
 			victim = worker;
 	}
 	if (victim == NULL)
@@ -412,22 +420,21 @@ recall_agent(Worker *agent)
 static void
 take_back_slots(Plan *plan)
 {
-	bool is_short = plan->queue != NIL;
-
 	foreach_worker(worker)
 	{
 		if (worker->key.kind == WORKER_POOL &&
 			worker->key.subscription > database_of(plan, worker)->pools &&
-			(is_short || count_members(worker) == 0))
+			(is_short(plan) || count_members(worker) == 0))
 			registry_dismiss(worker);
 		if (!is_borrower(plan, worker))
 			continue;
 		watch_borrower(plan, worker);
-		if (worker->key.kind == WORKER_AGENT && (is_short || worker->need == PROCESS_NOT_NEEDED))
+		if (worker->key.kind == WORKER_AGENT &&
+			(is_short(plan) || worker->need == PROCESS_NOT_NEEDED))
 			recall_agent(worker);
 	}
-	if (is_short)
-		preempt_for(plan, linitial(plan->queue));
+	if (is_short(plan))
+		preempt_for(plan, plan->has_errand ? NULL : linitial(plan->queue));
 }
 
 /* To wait for a slot that has been lent is no fault. */
@@ -449,7 +456,7 @@ mark_starved(const Plan *plan)
 void
 placement_run(bool (*launch)(Worker *worker, TimestampTz now), TimestampTz now)
 {
-	Plan plan = {now};
+	Plan plan = {now, .has_errand = now < registry->lending_paused_until};
 
 	take_census(&plan);
 	decide_sharing(&plan);

@@ -32,11 +32,11 @@ static Worker *my_session = NULL;
 static shmem_request_hook_type next_request_hook;
 static shmem_startup_hook_type next_startup_hook;
 
-/* A subscription may want an agent, a loader and a validator at once. */
+/* Agents, loaders, validators and farewells may each be as many as the subscriptions. */
 static int
 registry_capacity(void)
 {
-	return 3 * max_subscriptions + 2 * max_worker_processes + 16;
+	return 4 * max_subscriptions + 2 * max_worker_processes + 16;
 }
 
 static Size
@@ -132,6 +132,19 @@ registry_find(WorkerKey key)
 {
 	foreach_worker(worker) if (is_same_key(worker->key, key)) return worker;
 	return NULL;
+}
+
+int
+registry_count(WorkerKind kind, Oid except_database)
+{
+	int count = 0;
+
+	foreach_worker(worker)
+	{
+		if (worker->key.kind == kind && worker->key.database != except_database)
+			count++;
+	}
+	return count;
 }
 
 /* This and the next return NULL if the registry is full. */
@@ -251,6 +264,16 @@ is_listed(const List *keys, WorkerKey key)
 	return false;
 }
 
+static bool
+want_within_limit(WorkerKey key)
+{
+	if (key.kind == WORKER_CAPTURE || registry_find(key) != NULL ||
+		registry_count(key.kind, InvalidOid) < max_subscriptions)
+		return registry_want(key) != NULL;
+	my_worker->is_over_limit |= key.kind == WORKER_AGENT;
+	return false;
+}
+
 /* Makes these the workers beside the calling manager.  Returns false if some did not fit. */
 bool
 registry_reconcile(const List *wanted)
@@ -267,8 +290,9 @@ registry_reconcile(const List *wanted)
 				worker->key.kind != WORKER_POOL && !is_listed(wanted, worker->key))
 				registry_dismiss(worker);
 		}
+		my_worker->is_over_limit = false;
 		foreach(cell, wanted)
-			all_fit &= registry_want(*(WorkerKey *) lfirst(cell)) != NULL;
+			all_fit &= want_within_limit(*(WorkerKey *) lfirst(cell));
 	}
 	LWLockRelease(registry->lock);
 	wake(registry->launcher);
@@ -549,6 +573,17 @@ registry_note_health(void)
 	my_worker->delay_ms = FIRST_RESTART_DELAY_MS;
 	my_worker->setbacks = 0;
 	LWLockRelease(registry->lock);
+}
+
+/* Keeps the next slot that comes free from those who are queued for one. */
+void
+registry_pause_lending(int milliseconds)
+{
+	LWLockAcquire(registry->lock, LW_EXCLUSIVE);
+	registry->lending_paused_until =
+		TimestampTzPlusMilliseconds(GetCurrentTimestamp(), milliseconds);
+	LWLockRelease(registry->lock);
+	wake(registry->launcher);
 }
 
 /* The calling agent could share a process again. */

@@ -73,8 +73,9 @@ typedef struct Worker
 	/* Under the registry's lock */
 	WorkerKey key;
 	bool is_wanted;
-	bool has_news;	 /* it has been woken; a manager must look again before it may leave */
-	bool is_starved; /* the server has no process for it */
+	bool has_news;		/* it has been woken; a manager must look again before it may leave */
+	bool is_starved;	/* the server has no process for it */
+	bool is_over_limit; /* a manager has wanted more agents than there is room for */
 	pid_t pid;
 	uint32 run; /* tells its runs apart; zero between them */
 	volatile bool must_exit;
@@ -88,7 +89,7 @@ typedef struct Worker
 	struct Worker *pool; /* whose process it runs in */
 	bool is_newcomer;	 /* the pool has not started it yet */
 	bool is_recalled;	 /* an agent is to give its process back */
-	bool was_evicted; /* its last run, for keeping a pool waiting */
+	bool was_evicted;	 /* its last run, for keeping a pool waiting */
 	ProcessNeed need;
 	TimestampTz queued_at; /* zero unless it waits for a process */
 	TimestampTz stuck_since;
@@ -105,9 +106,10 @@ typedef struct Registry
 {
 	LWLock *lock;
 	Latch *volatile launcher;
-	bool needs_scan;			 /* every database must be looked at */
-	pg_atomic_uint32 generation; /* advances when an entry is taken or freed */
-	ConditionVariable changed;	 /* a worker has exited or made progress */
+	bool needs_scan;				  /* every database must be looked at */
+	pg_atomic_uint32 generation;	  /* advances when an entry is taken or freed */
+	ConditionVariable changed;		  /* a worker has exited or made progress */
+	TimestampTz lending_paused_until; /* an errand is waiting for a slot */
 	uint32 last_run;
 	int capacity;
 	int used; /* no later entry has ever been taken */
@@ -142,6 +144,7 @@ extern void registry_begin_session(int32 subscription);
 extern void registry_end_session(int code, Datum argument);
 extern void registry_note_health(void);
 extern void registry_drop_need(void);
+extern void registry_pause_lending(int milliseconds);
 extern QueueExtent registry_read_extent(void);
 extern void registry_wake(WorkerKind kind);
 extern void registry_request_capture(XLogRecPtr lsn, bool wake_agents);
@@ -154,6 +157,7 @@ extern void registry_release(Worker *worker, ProcessNeed need);
 
 /* For those who hold the lock */
 extern Worker *registry_find(WorkerKey key);
+extern int registry_count(WorkerKind kind, Oid except_database);
 extern Worker *registry_want(WorkerKey key);
 extern void registry_dismiss(Worker *worker);
 extern void registry_end_run(Worker *worker);

@@ -72,8 +72,8 @@ is(join(' ', sort keys %states), 'initializing replicating', 'none looks faulty 
 ok(wait_until_shared($pub, 120), 'then they all share one process');
 is(sync_all($pub), 120, 'and are in sync');
 all_equal('with their first copies', values %faulty);
-is($pub->sql('SELECT item FROM replicate.check_setup() WHERE NOT ok'),
-	'', 'check_setup is content');
+is($pub->sql('SELECT item FROM replicate.check_setup() WHERE NOT ok'), '',
+	'check_setup is content');
 
 # Three subscribers fail under load.
 my $pool = $pub->worker_pid('agent');
@@ -97,7 +97,8 @@ $pub->stop_pgbench($load);
 is(sync_all($pub, $healthy), 117, 'the others catch up while the three are held up');
 all_equal('with each row once');
 is( $pub->sql(
-		"SELECT DISTINCT state, pending_transactions, last_error FROM replicate.status WHERE $healthy"),
+		"SELECT DISTINCT state, pending_transactions, last_error FROM replicate.status WHERE $healthy"
+	),
 	'replicating|0|',
 	'and look healthy');
 
@@ -120,7 +121,8 @@ is($pub->sql('SELECT count(*) FROM replicate.conflicts'), 0, 'nothing has had to
 
 $pub->sql('SELECT replicate.drop_subscription(subscription) FROM replicate.status');
 $_->wait_for('SELECT count(*) = 0 FROM replicate.subscriber_positions') for @databases;
-ok( $databases[0]->wait_for("SELECT count(*) = 0 FROM pg_stat_activity WHERE application_name = 'replicate'"),
+ok( $databases[0]
+	  ->wait_for("SELECT count(*) = 0 FROM pg_stat_activity WHERE application_name = 'replicate'"),
 	'dropping them all leaves no position or connection');
 ok($pub->wait_for(agent_processes(), ''), 'and no process');
 

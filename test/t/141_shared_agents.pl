@@ -73,7 +73,8 @@ is($pub->sql("SELECT extra FROM replicate.validate('a')"), 0, 'and then no longe
 $pub->call('alter_subscription', $_, 'stop') for qw(b c);
 $sites{$_}->sql('DELETE FROM item WHERE id = 1') for qw(a b);
 $sites{c}->sql('DELETE FROM item WHERE id = 2');
-$pub->sql("UPDATE item SET note = 'changed' WHERE id = 1; UPDATE item SET note = 'too' WHERE id = 2");
+$pub->sql(
+	"UPDATE item SET note = 'changed' WHERE id = 1; UPDATE item SET note = 'too' WHERE id = 2");
 ok( $pub->wait_for(
 		"SELECT string_agg(concat_ws(' ', state, error_key::jsonb ->> 'id'), ', ' ORDER BY subscription)
 		   FROM replicate.status", 'replicating, stopped 1, stopped 2, replicating'),
@@ -86,7 +87,8 @@ sync_all($pub);
 is_deeply([ map { $sites{$_}->contents } qw(a b c d) ], [ ($pub->contents) x 4 ], 'all are mended');
 my %conflicts = map {
 	$_ => $pub->sql(
-		"SELECT string_agg(kind, ' ' ORDER BY id) FROM replicate.conflicts WHERE subscription = '$_'")
+		"SELECT string_agg(kind, ' ' ORDER BY id) FROM replicate.conflicts WHERE subscription = '$_'"
+	)
 } qw(a b c);
 
 $pub->sql(
@@ -98,12 +100,15 @@ all_converge('DDL and a large transaction', %conflicts);
 # Each restart gets a stack, memory and a connection.
 sub holdings
 {
-	my $pool = $pub->sql("SELECT min(pid) FROM pg_stat_activity WHERE query LIKE 'subscriptions sharing%'");
+	my $pool =
+	  $pub->sql("SELECT min(pid) FROM pg_stat_activity WHERE query LIKE 'subscriptions sharing%'");
 	my $offset = -s $publisher->logfile;
 
 	$pub->sql("SELECT pg_log_backend_memory_contexts($pool)");
 	$publisher->wait_for_log(qr/Grand total/, $offset);
-	return scalar(() = PostgreSQL::Test::Utils::slurp_file($publisher->logfile, $offset) =~ /; (?:task|worker|target): /g);
+	return
+	  scalar(() = PostgreSQL::Test::Utils::slurp_file($publisher->logfile, $offset) =~
+		  /; (?:task|worker|target): /g);
 }
 
 sub restart_agent
@@ -119,11 +124,16 @@ restart_agent('a');
 my $before = holdings();
 restart_agent('a') for 1 .. 15;
 cmp_ok(holdings(), '<=', $before, 'restarts leave no memory behind');
-ok($sites{a}->wait_for("SELECT count(*) FROM pg_stat_activity
-   WHERE application_name = 'replicate' AND datname = current_database()", 1), 'and no connection');
+ok( $sites{a}->wait_for(
+		"SELECT count(*) FROM pg_stat_activity
+   WHERE application_name = 'replicate' AND datname = current_database()", 1),
+	'and no connection');
 is($sites{d}->sql($sessions), $neighbour, 'the neighbour has been left alone throughout');
 
-$pub->sql('SELECT pg_terminate_backend(' . $pub->worker_pid('agent') . ', 60000);
+$pub->sql(
+		'SELECT pg_terminate_backend('
+	  . $pub->worker_pid('agent')
+	  . ', 60000);
 	DELETE FROM item WHERE id = 3');
 all_converge('a terminated pool is started again', %conflicts);
 

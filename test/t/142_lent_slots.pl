@@ -34,8 +34,12 @@ sub have_their_rows
 	local $Test::Builder::Level = $Test::Builder::Level + 1;
 
 	$pub->sync($_) for @these;
-	return is_deeply([ map { $sites{$_}->sql($orders) } @these ],
-		[ map { $pub->sql("$orders JOIN customer c ON c.id = customer WHERE site = '$_'") } @these ],
+	return is_deeply(
+		[ map { $sites{$_}->sql($orders) } @these ],
+		[
+			map { $pub->sql("$orders JOIN customer c ON c.id = customer WHERE site = '$_'") }
+			  @these
+		],
 		$test_name);
 }
 
@@ -82,7 +86,9 @@ $pub->sql(
 	"SELECT replicate.alter_subscription(subscription, validate_every => '1 s', auto_resync => true)
 	   FROM replicate.status");
 ok($sites{$_}->wait_for('SELECT count(*) FROM item', 2), "a validator gets to $_") for @names;
-$pub->sql("SELECT replicate.alter_subscription(subscription, validate_every => '0') FROM replicate.status");
+$pub->sql(
+	"SELECT replicate.alter_subscription(subscription, validate_every => '0') FROM replicate.status"
+);
 
 $lock->quit;
 have_their_rows('the one that was locked out catches up', 'site0');

@@ -17,8 +17,10 @@ sub add_sites
 	my %sites = map { $_ => Replicate::Database->create($subscriber, $_) } @names;
 
 	$pub->sql(
-		join ';', 'BEGIN',
-		(map { $pub->subscribe_call($sites{$_}, name => $_, parameters => qq({"site": "$_"})) } @names),
+		join ';',
+		'BEGIN',
+		(   map { $pub->subscribe_call($sites{$_}, name => $_, parameters => qq({"site": "$_"})) }
+			  @names),
 		'COMMIT');
 	return %sites;
 }
