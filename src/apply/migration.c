@@ -24,6 +24,7 @@
 #include "apply/steps.h"
 #include "queue/changes.h"
 #include "queue/reader.h"
+#include "task.h"
 
 #define RUN_SIZE (3 * 1024 * 1024)
 #define LOADER_RECHECK_MS 50
@@ -239,7 +240,7 @@ take_change(Migration *migration, Bytes shape)
 	catalog_end(began);
 
 	/* The tables of one TRUNCATE must go together. */
-	if (migration->size >= RUN_SIZE && source.operation != OPERATION_TRUNCATE)
+	if (migration->size >= task_share(RUN_SIZE) && source.operation != OPERATION_TRUNCATE)
 		apply_run(migration);
 }
 
