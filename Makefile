@@ -18,7 +18,8 @@ SCRIPT_PARTS = $(addprefix $(top)src/sql/, \
 	$(call in_folder,ddl) sequences.sql publications.sql article_options.sql article_calls.sql \
 	templates.sql views.sql status.sql subscriptions.sql capture.sql \
 	validation.sql retrieve.sql resync.sql browse.sql skip.sql alignment.sql refresh_schema.sql snapshots.sql \
-	$(call in_folder,recovery) definitions.sql $(call in_folder,switchover) privileges.sql)
+	$(call in_folder,recovery) definitions.sql $(call in_folder,switchover) \
+	$(addprefix distributor/, outlet.sql mirror.sql publishers.sql) privileges.sql)
 
 PG_CPPFLAGS = -I$(top)src -I$(libpq_srcdir)
 SHLIB_LINK_INTERNAL = $(libpq)

@@ -16,6 +16,7 @@
 #include "utils/timestamp.h"
 
 #include "api/api.h"
+#include "catalog/publisher.h"
 #include "catalog/role.h"
 #include "catalog/subscription.h"
 #include "format/sql_text.h"
@@ -36,6 +37,7 @@ typedef struct TableShare
 
 typedef struct PendingListing
 {
+	int32 publisher;
 	Subscription *subscription;
 	QueueScan scan;
 	XLogRecPtr delivering_until;
@@ -44,6 +46,7 @@ typedef struct PendingListing
 
 typedef struct CommandListing
 {
+	int32 publisher;
 	ChangeCursor *cursor;
 	List *relids;
 	char *last_record;
@@ -101,6 +104,7 @@ begin_pending(const char *name)
 	QueueRow head;
 
 	listing->subscription = subscription_load((int32) rows_integer(state, 0, "id"));
+	listing->publisher = current_publisher;
 	listing->delivering_until = rows_lsn(state, 0, "delivering_until");
 	listing->commands_done = rows_integer(state, 0, "commands_done");
 	if (listing->subscription == NULL || XLogRecPtrIsInvalid(applied) || !queue_read_head(&head))
@@ -158,6 +162,7 @@ replicate_read_pending(PG_FUNCTION_ARGS)
 	}
 	call = SRF_PERCALL_SETUP();
 	listing = call->user_fctx;
+	current_publisher = listing->publisher;
 	while (scan_next(&listing->scan))
 	{
 		MemoryContext caller = MemoryContextSwitchTo(listing->scan.context);
@@ -177,16 +182,18 @@ replicate_read_pending(PG_FUNCTION_ARGS)
 Datum
 replicate_describe_transaction(PG_FUNCTION_ARGS)
 {
+	Subscription *subscription;
 	ChangeCursor *cursor;
 	ListCell *cell;
 	uint64 bytes;
 
 	api_require_internal_call();
 	InitMaterializedSRF(fcinfo, 0);
+	subscription = subscription_load(PG_GETARG_INT32(0));
 	cursor = changes_open(PG_GETARG_LSN(1));
 	if (cursor == NULL)
 		return (Datum) 0;
-	foreach(cell, shares_of(&cursor->scan, subscription_load(PG_GETARG_INT32(0)), &bytes))
+	foreach(cell, shares_of(&cursor->scan, subscription, &bytes))
 	{
 		const TableShare *share = lfirst(cell);
 		Report report = {0};
@@ -199,8 +206,36 @@ replicate_describe_transaction(PG_FUNCTION_ARGS)
 	return (Datum) 0;
 }
 
+/* Makes the publisher the current one whose queue has the transaction.  Its name may be NULL. */
+static ChangeCursor *
+find_transaction(XLogRecPtr lsn, const char *publisher)
+{
+	Rows *candidates = catalog_query(
+		"SELECT publisher FROM replicate.capture_state"
+		" WHERE $1 IS NULL OR publisher = (SELECT id FROM replicate.find_publisher($1))",
+		PARAMETERS(publisher));
+	ChangeCursor *found = NULL;
+	int32 holder = THIS_DATABASE;
+
+	for (int row = 0; row < candidates->count; row++)
+	{
+		ChangeCursor *cursor;
+
+		current_publisher = (int32) rows_integer(candidates, row, "publisher");
+		cursor = changes_open(lsn);
+		if (cursor != NULL && found != NULL)
+			ereport(ERROR, errcode(ERRCODE_AMBIGUOUS_PARAMETER),
+					errmsg("several publishers have a transaction at %X/%X", LSN_FORMAT_ARGS(lsn)),
+					errhint("Name one with publisher => '...'."));
+		holder = cursor != NULL ? current_publisher : holder;
+		found = cursor != NULL ? cursor : found;
+	}
+	current_publisher = holder;
+	return found;
+}
+
 static CommandListing *
-begin_commands(XLogRecPtr lsn, const char *tables, const char *search_path)
+begin_commands(XLogRecPtr lsn, const char *tables, const char *search_path, const char *publisher)
 {
 	CommandListing *listing = palloc0(sizeof(CommandListing));
 	StringInfo touched = makeStringInfo();
@@ -208,7 +243,8 @@ begin_commands(XLogRecPtr lsn, const char *tables, const char *search_path)
 	uint64 bytes;
 	Rows *chosen;
 
-	listing->cursor = changes_open(lsn);
+	listing->cursor = find_transaction(lsn, publisher);
+	listing->publisher = current_publisher;
 	if (listing->cursor == NULL || !queue_has_pieces(&listing->cursor->manifest))
 		ereport(
 			ERROR, errcode(ERRCODE_UNDEFINED_OBJECT),
@@ -220,8 +256,9 @@ begin_commands(XLogRecPtr lsn, const char *tables, const char *search_path)
 		appendStringInfo(touched, "%s%u", touched->len > 0 ? "," : "",
 						 ((TableShare *) lfirst(cell))->relid);
 	chosen = catalog_query(
-		"SELECT unnest(replicate.choose_touched($1::oid[], $2::text[], $3::name[])) AS relid",
-		PARAMETERS(psprintf("{%s}", touched->data), tables, search_path));
+		"SELECT unnest(replicate.choose_touched($1::int, $2::oid[], $3::text[], $4::name[])) AS relid",
+		PARAMETERS(integer_to_text(current_publisher), psprintf("{%s}", touched->data), tables,
+				   search_path));
 	for (int i = 0; i < chosen->count; i++)
 		listing->relids = lappend_oid(listing->relids, (Oid) rows_integer(chosen, i, "relid"));
 	return listing;
@@ -298,11 +335,13 @@ replicate_read_commands(PG_FUNCTION_ARGS)
 		caller = MemoryContextSwitchTo(call->multi_call_memory_ctx);
 		call->user_fctx = begin_commands(PG_ARGISNULL(0) ? InvalidXLogRecPtr : PG_GETARG_LSN(0),
 										 PG_ARGISNULL(1) ? NULL : PG_GETARG_STRING(1),
-										 PG_ARGISNULL(2) ? NULL : PG_GETARG_STRING(2));
+										 PG_ARGISNULL(2) ? NULL : PG_GETARG_STRING(2),
+										 PG_ARGISNULL(3) ? NULL : PG_GETARG_STRING(3));
 		MemoryContextSwitchTo(caller);
 	}
 	call = SRF_PERCALL_SETUP();
 	listing = call->user_fctx;
+	current_publisher = listing->publisher;
 	while (changes_next(listing->cursor))
 	{
 		Oid relid = listing->cursor->shape->relid;

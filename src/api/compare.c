@@ -51,7 +51,7 @@ put_counts(FunctionCallInfo fcinfo, const Comparison *comparison, const int64 *c
 {
 	Report report = {0};
 
-	report_add(&report, ObjectIdGetDatum(RelationGetRelid(comparison->source.relation)), true);
+	report_add(&report, ObjectIdGetDatum(comparison->digest.target->shape->relid), true);
 	report_add_integer(&report, comparison->rows[SIDE_PUBLISHER]);
 	report_add_integer(&report, comparison->rows[SIDE_SUBSCRIBER]);
 	for (int kind = 0; kind < MISMATCH_KINDS; kind++)
@@ -120,8 +120,7 @@ mend_one_table(Audit *audit, Comparison *comparison, void *argument)
 {
 	FunctionCallInfo fcinfo = argument;
 	Mend mend = {comparison, audit->writer, PG_GETARG_INT32(4), audit_hold_delivery, audit};
-	const Route *route =
-		destination_route(audit->writer, RelationGetRelid(comparison->source.relation));
+	const Route *route = destination_route(audit->writer, comparison->digest.target->shape->relid);
 
 	compare_digests(comparison);
 	mend_table(&mend);
@@ -170,8 +169,7 @@ mend_skipped_table(Audit *audit, Comparison *comparison, void *argument)
 	{
 		MemoryContext caller = MemoryContextSwitchTo(call->context);
 
-		call->left_over =
-			lappend_oid(call->left_over, RelationGetRelid(comparison->source.relation));
+		call->left_over = lappend_oid(call->left_over, comparison->digest.target->shape->relid);
 		MemoryContextSwitchTo(caller);
 	}
 	put_counts(fcinfo, comparison, mend.counts);

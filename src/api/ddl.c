@@ -14,6 +14,7 @@
 #include "capture/ddl.h"
 #include "capture/fence.h"
 #include "capture/inject.h"
+#include "catalog/publisher.h"
 #include "catalog/query.h"
 #include "format/shape.h"
 #include "queue/changes.h"
@@ -109,6 +110,7 @@ replicate_read_ddl(PG_FUNCTION_ARGS)
 
 	api_require_internal_call();
 	InitMaterializedSRF(fcinfo, MAT_SRF_USE_EXPECTED_DESC);
+	current_publisher = PG_GETARG_INT32(2);
 	cursor = changes_open(PG_GETARG_LSN(1));
 	while (cursor != NULL && changes_next(cursor))
 	{

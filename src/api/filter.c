@@ -15,6 +15,7 @@
 #include "api/api.h"
 #include "apply/filter.h"
 #include "apply/source.h"
+#include "catalog/publisher.h"
 #include "catalog/role.h"
 #include "sync/condition.h"
 
@@ -72,6 +73,7 @@ replicate_check_parameters(PG_FUNCTION_ARGS)
 	int level;
 
 	api_require_internal_call();
+	current_publisher = THIS_DATABASE;
 	options = article_load_options(PG_GETARG_INT64(1));
 	relation = table_open(PG_GETARG_OID(0), AccessShareLock);
 	level = settings_push(value_settings);

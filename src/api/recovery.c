@@ -13,6 +13,7 @@
 
 #include "api/api.h"
 #include "api/recovery.h"
+#include "catalog/publisher.h"
 #include "queue/reader.h"
 
 PG_FUNCTION_INFO_V1(replicate_checkpoint_at_start);
@@ -60,6 +61,7 @@ replicate_queue_head(PG_FUNCTION_ARGS)
 {
 	QueueRow head;
 
+	current_publisher = PG_GETARG_INT32(0);
 	if (!queue_read_head(&head))
 		PG_RETURN_NULL();
 	PG_RETURN_LSN(head.last.lsn);
@@ -71,6 +73,7 @@ replicate_queue_continues(PG_FUNCTION_ARGS)
 {
 	Position position;
 
+	current_publisher = PG_GETARG_INT32(1);
 	PG_RETURN_BOOL(queue_find_position(PG_GETARG_LSN(0), &position));
 }
 
@@ -80,6 +83,7 @@ replicate_next_commit_time(PG_FUNCTION_ARGS)
 {
 	QueueRow row;
 
+	current_publisher = PG_GETARG_INT32(1);
 	if (!queue_read_next_row(PG_GETARG_LSN(0), &row))
 		PG_RETURN_NULL();
 	PG_RETURN_TIMESTAMPTZ(row.last.committed_at);

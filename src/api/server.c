@@ -58,7 +58,7 @@ Datum
 replicate_restart_capture(PG_FUNCTION_ARGS)
 {
 	api_require_internal_call();
-	hooks_restart_at_commit(WORKER_CAPTURE, 0);
+	hooks_restart_at_commit(WORKER_CAPTURE, PG_GETARG_INT32(0));
 	PG_RETURN_VOID();
 }
 

@@ -11,6 +11,7 @@
 #include "apply/position.h"
 #include "sync/cut.h"
 #include "sync/initialize.h"
+#include "sync/locks.h"
 #include "sync/schema.h"
 
 PG_FUNCTION_INFO_V1(replicate_redact);
@@ -94,7 +95,7 @@ replicate_check_subscription(PG_FUNCTION_ARGS)
 		if (((Article *) lfirst(cell))->id > PG_GETARG_INT64(1))
 			articles = lappend(articles, lfirst(cell));
 	initialize_check(destination, articles);
-	cut_lock_tables(articles_tables(articles));
+	locks_take(articles_tables(articles));
 	schema_script(destination->subscription, remote_version(destination->remote));
 	address = remote_address(destination->remote);
 	return end_visit(caller, address);

@@ -12,6 +12,7 @@
 #include "utils/timestamp.h"
 
 #include "api/api.h"
+#include "catalog/publisher.h"
 #include "worker/await.h"
 #include "worker/errand.h"
 
@@ -34,6 +35,7 @@ Datum
 replicate_await_queue(PG_FUNCTION_ARGS)
 {
 	api_require_internal_call();
+	current_publisher = THIS_DATABASE;
 	PG_RETURN_BOOL(await_capture(GetXLogInsertEndRecPtr(), PG_GETARG_TIMESTAMPTZ(0)));
 }
 

@@ -12,8 +12,11 @@
 #include "utils/timestamp.h"
 
 #include "api/api.h"
+#include "catalog/publisher.h"
+#include "publisher/wal.h"
 #include "queue/reader.h"
 #include "sync/cut.h"
+#include "sync/locks.h"
 #include "worker/await.h"
 #include "worker/registry.h"
 #include "worker/trace.h"
@@ -23,6 +26,7 @@
 PG_FUNCTION_INFO_V1(replicate_await_sync);
 PG_FUNCTION_INFO_V1(replicate_take_trusted_cut);
 PG_FUNCTION_INFO_V1(replicate_halt_delivery);
+PG_FUNCTION_INFO_V1(replicate_halt_capture);
 PG_FUNCTION_INFO_V1(replicate_follow_token);
 
 Datum
@@ -37,7 +41,8 @@ replicate_await_sync(PG_FUNCTION_ARGS)
 				errdetail("The workers cannot see what it has done, and may be waiting for it."),
 				errhint("Commit first."));
 	PreventCommandDuringRecovery("wait_for_sync()");
-	lsn = GetXLogInsertEndRecPtr();
+	publisher_select_for(PG_GETARG_INT32(0));
+	lsn = publisher_lsn();
 	await_sync(PG_GETARG_INT32(0), lsn, PG_GETARG_TIMESTAMPTZ(1));
 
 	/* Only this has the agent look at the subscriber, which it may find restored. */
@@ -60,14 +65,15 @@ replicate_take_trusted_cut(PG_FUNCTION_ARGS)
 	Cut cut;
 
 	api_require_internal_call();
+	current_publisher = PG_GETARG_INT32(2);
 	if (!queue_read_head(&head) && PG_GETARG_BOOL(1) &&
 		!TransactionIdIsValid(GetTopTransactionIdIfAny()))
 		await_capture(InvalidXLogRecPtr + 1, deadline);
 	if (!queue_read_head(&head))
 		PG_RETURN_NULL();
-	if (cut_has_writers(api_oid_list(PG_GETARG_ARRAYTYPE_P(0))))
+	if (locks_find_writers(api_oid_list(PG_GETARG_ARRAYTYPE_P(0))))
 		PG_RETURN_NULL();
-	UnregisterSnapshot(cut_take(&cut));
+	cut = cut_take();
 	report_add_unless_zero(&report, head.last.lsn);
 	report_add_unless_zero(&report, cut.lsn);
 	report_add_text(&report, cut_snapshot_to_text(&cut));
@@ -89,6 +95,18 @@ replicate_halt_delivery(PG_FUNCTION_ARGS)
 	PG_RETURN_VOID();
 }
 
+/* Ends a remote publisher's queue writer, and keeps the next one waiting until the transaction
+ * ends. */
+Datum
+replicate_halt_capture(PG_FUNCTION_ARGS)
+{
+	api_require_internal_call();
+	registry_require();
+	publisher_lock(PG_GETARG_INT32(0), true);
+	registry_restart_and_wait((WorkerKey){MyDatabaseId, WORKER_CAPTURE, PG_GETARG_INT32(0)});
+	PG_RETURN_VOID();
+}
+
 /* Returns a row without a subscription for capture, and one for each subscription. */
 Datum
 replicate_follow_token(PG_FUNCTION_ARGS)
@@ -99,6 +117,7 @@ replicate_follow_token(PG_FUNCTION_ARGS)
 	api_require_internal_call();
 	PreventCommandDuringRecovery("trace()");
 	InitMaterializedSRF(fcinfo, 0);
+	current_publisher = PG_GETARG_INT32(2);
 	trace = trace_follow_token(subscriptions, PG_GETARG_TIMESTAMPTZ(1));
 	for (int i = -1; i < list_length(subscriptions); i++)
 	{

@@ -15,22 +15,22 @@
 #include "apply/backup.h"
 #include "apply/meter.h"
 #include "catalog/query.h"
+#include "publisher/link.h"
 #include "task.h"
 #include "wait_event.h"
 
 bool
 backup_holds(const Subscription *subscription, XLogRecPtr lsn)
 {
-	static XLogRecPtr backed_up = InvalidXLogRecPtr;
+	XLogRecPtr *backed_up = &unconstify(Subscription *, subscription)->backed_up_lsn;
 	Rows *rows;
 
-	if (!subscription->syncs_with_backup || lsn <= backed_up)
+	if (!subscription->syncs_with_backup || lsn <= *backed_up)
 		return true;
 	pgstat_clear_snapshot();
-	rows = catalog_query("SELECT replicate.backed_up_lsn() AS lsn", NO_PARAMETERS);
-	TASK_LOCAL(backed_up);
-	backed_up = Max(backed_up, rows_lsn(rows, 0, "lsn"));
-	return lsn <= backed_up;
+	rows = publisher_query("SELECT replicate.backed_up_lsn() AS lsn", NO_PARAMETERS);
+	*backed_up = Max(*backed_up, rows_lsn(rows, 0, "lsn"));
+	return lsn <= *backed_up;
 }
 
 void
@@ -43,7 +43,7 @@ backup_report_wait(XLogRecPtr lsn)
 static void
 yield_to_waiters(void)
 {
-	if (catalog_query(
+	if (publisher_query(
 			"SELECT FROM pg_locks WHERE NOT granted AND pg_backend_pid() = ANY (pg_blocking_pids(pid))",
 			NO_PARAMETERS)
 			->count > 0)
@@ -78,7 +78,8 @@ backup_await(const Subscription *subscription, XLogRecPtr lsn)
 void
 backup_await_cut(const Subscription *subscription, XLogRecPtr lsn)
 {
-	if (XLogArchivingActive() && !backup_holds(subscription, lsn))
-		RequestXLogSwitch(false);
+	if (!backup_holds(subscription, lsn))
+		publisher_query("SELECT pg_switch_wal() WHERE current_setting('archive_mode') <> 'off'",
+						NO_PARAMETERS);
 	backup_await(subscription, lsn);
 }

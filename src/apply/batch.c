@@ -48,6 +48,40 @@ typedef struct BatchBuilder
 } BatchBuilder;
 
 static void
+expect_rows(const RoutedFrame *routed, Bytes changes)
+{
+	FrameChange change;
+
+	while (frame_next_change(&routed->frame, &changes, &change))
+	{
+		const Target *target = routed->routes[change.shape] ? routed->targets[change.shape] : NULL;
+		Verdicts *verdicts = target ? filter_verdicts(target->filter) : NULL;
+		Row rows[] = {change.old_row, change.new_row};
+
+		for (size_t i = 0; verdicts != NULL && i < lengthof(rows); i++)
+			if (rows[i] != NULL && row_check(rows[i], target->source->ncolumns))
+				verdicts_expect(verdicts, rows[i]);
+	}
+}
+
+/* Lets a remote publisher judge all of a frame's rows in one round trip. */
+static void
+expect_frame(const RoutedFrame *routed, bool is_piece)
+{
+	Frame frame = routed->frame;
+	FrameTransaction transaction;
+	bool asks = false;
+
+	for (int i = 0; i < frame.nshapes; i++)
+		asks |= routed->targets[i] != NULL && filter_verdicts(routed->targets[i]->filter) != NULL;
+	if (asks && is_piece)
+		expect_rows(routed, frame.records);
+	while (asks && !is_piece && frame_next_transaction(&frame, &transaction))
+		if (!transaction.staged)
+			expect_rows(routed, transaction.body);
+}
+
+static void
 route_frame(Destination *destination, RoutedFrame *routed)
 {
 	const Frame *frame = &routed->frame;
@@ -144,6 +178,7 @@ read_piece(BatchReader *reader, BatchBuilder *builder)
 
 	queue_read_piece(reader->manifest.stream, reader->next_piece, &routed.frame);
 	route_frame(reader->destination, &routed);
+	expect_frame(&routed, true);
 	builder->size += routed.frame.records.size;
 	while (frame_next_change(&routed.frame, &routed.frame.records, &change))
 		if (!frame_is_undone(&reader->manifest, ordinal++))
@@ -238,6 +273,7 @@ read_transactions(BatchReader *reader, BatchBuilder *builder, RoutedFrame *route
 	FrameChange change;
 
 	route_frame(reader->destination, routed);
+	expect_frame(routed, false);
 	builder->size += routed->frame.records.size;
 	while (frame_next_transaction(&routed->frame, &transaction))
 	{

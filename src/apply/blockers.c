@@ -6,6 +6,7 @@
 
 #include "apply/blockers.h"
 #include "apply/owner.h"
+#include "publisher/link.h"
 
 /*
  * For the index named $2, unless it uses a column outside $3: its expressions on a new row, and
@@ -70,9 +71,9 @@ blockers_find_deferred(Destination *destination, const Statement *check, bool wr
 {
 	const Target *target = check->target;
 	const DeferrableKey *key = check->form.key;
-	Rows *same = catalog_query("SELECT FROM pg_index WHERE indrelid = $1::oid AND indisunique"
-							   " AND indexrelid = to_regclass($2)",
-							   PARAMETERS(integer_to_text(target->shape->relid), key->name));
+	Rows *same = publisher_query("SELECT FROM pg_index WHERE indrelid = $1::oid AND indisunique"
+								 " AND indexrelid = to_regclass($2)",
+								 PARAMETERS(integer_to_text(target->shape->relid), key->name));
 
 	destination_use_planner(destination, PLANNER_ORDINARY);
 	return owner_query(

@@ -1,6 +1,6 @@
 /*
  * filter.c
- *	  Evaluates a row filter on the publisher.
+ *	  Evaluates a row filter.
  *
  * A filter is stored as an analyzed expression, which renames leave alone.  It is immutable once a
  * subscription's parameters are put in, so the first copy, the stream and comparisons agree.
@@ -35,6 +35,7 @@ typedef struct FilterInput
 
 struct Filter
 {
+	Verdicts *verdicts; /* in place of the rest, if only a remote publisher can evaluate it */
 	ExprState *condition;
 	ExprContext *context;
 	TupleTableSlot *slot;
@@ -171,9 +172,17 @@ filter_create(const ArticleOptions *options, const char *parameters, const Shape
 {
 	PlannerInfo planner = {.type = T_PlannerInfo, .glob = makeNode(PlannerGlobal)};
 	Filter *filter = palloc0(sizeof(Filter));
-	Node *expression = filter_bind(options->filter, parameters);
-	SavedRole saved = role_assume(options->owner);
+	Node *expression;
+	SavedRole saved;
 
+	if (options->is_asked)
+	{
+		filter->verdicts = verdicts_create(options, parameters, shape);
+		return filter;
+	}
+
+	expression = filter_bind(options->filter, parameters);
+	saved = role_assume(options->owner);
 	if (reaches_user_code(expression, NULL))
 		filter->role = options->owner;
 	PushActiveSnapshot(GetTransactionSnapshot());
@@ -243,7 +252,8 @@ evaluate(Filter *filter, TupleTableSlot *slot, Row row)
 bool
 filter_passes_row(Filter *filter, Row row)
 {
-	return evaluate(filter, filter->slot, row);
+	return filter->verdicts ? verdicts_ask(filter->verdicts, row)
+							: evaluate(filter, filter->slot, row);
 }
 
 /* The slot is one of the table as it is now, whose shape the filter was made for. */
@@ -251,4 +261,11 @@ bool
 filter_passes_slot(Filter *filter, TupleTableSlot *slot)
 {
 	return evaluate(filter, slot, NULL);
+}
+
+/* Returns NULL unless a remote publisher is asked. */
+Verdicts *
+filter_verdicts(const Filter *filter)
+{
+	return filter != NULL ? filter->verdicts : NULL;
 }

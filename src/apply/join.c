@@ -9,6 +9,7 @@
  */
 #include "postgres.h"
 
+#include "common/hashfn.h"
 #include "executor/spi.h"
 #include "utils/builtins.h"
 #include "utils/json.h"
@@ -17,9 +18,12 @@
 
 #include "apply/join.h"
 #include "catalog/role.h"
+#include "publisher/link.h"
 
 /* Past this, all children are moved. */
 #define MOST_KEY_BYTES (1024 * 1024)
+
+#define MOST_KEPT_PLANS 256
 
 /* One end of a link, in one table that has rows. */
 typedef struct JoinEnd
@@ -30,7 +34,6 @@ typedef struct JoinEnd
 	/* At the child's end */
 	char *probe; /* selects a row if the parent with the key $1, a JSON array, is published */
 	Oid role;
-	SPIPlanPtr plan;
 	char *last_key;
 	bool last_answer;
 } JoinEnd;
@@ -45,18 +48,18 @@ typedef struct JoinTable
 struct Joins
 {
 	MemoryContext context;
-	Snapshot snapshot;
+	MemoryContext scratch;
+	Cut cut;
 	HTAB *tables;
 	List *links;
-	List *probes; /* of JoinEnd */
 };
 
 /* Returns the OIDs of the tables at both ends of the links. */
 List *
 join_tables(const Subscription *subscription)
 {
-	Rows *rows = catalog_query("SELECT replicate.joined_tables($1::int) AS relid",
-							   PARAMETERS(integer_to_text(subscription->publication)));
+	Rows *rows = publisher_query("SELECT replicate.joined_tables($1::int) AS relid",
+								 PARAMETERS(integer_to_text(subscription->publication)));
 	List *relids = NIL;
 
 	for (int row = 0; row < rows->count; row++)
@@ -87,19 +90,19 @@ add_end(Joins *joins, const Rows *rows, int row)
 
 /* The caller has locked the tables, and keeps its transaction open until join_end(). */
 Joins *
-join_begin(const Subscription *subscription, Snapshot snapshot)
+join_begin(const Subscription *subscription, const Cut *cut)
 {
 	MemoryContext context =
 		AllocSetContextCreate(CurrentMemoryContext, "joins", ALLOCSET_DEFAULT_SIZES);
 	MemoryContext caller = MemoryContextSwitchTo(context);
 	HASHCTL options = {.keysize = sizeof(Oid), .entrysize = sizeof(JoinTable), .hcxt = context};
 	Joins *joins = palloc(sizeof(Joins));
-	Rows *rows = catalog_query(
+	Rows *rows = publisher_query(
 		"SELECT * FROM replicate.join_ends($1::int, $2::jsonb) ORDER BY child",
 		PARAMETERS(integer_to_text(subscription->publication), subscription->parameters));
 
 	*joins =
-		(Joins){context, snapshot,
+		(Joins){context, AllocSetContextCreate(context, "probe", ALLOCSET_DEFAULT_SIZES), *cut,
 				hash_create("joined tables", 16, &options, HASH_ELEM | HASH_BLOBS | HASH_CONTEXT)};
 	for (int row = 0; row < rows->count; row++)
 	{
@@ -122,10 +125,6 @@ join_begin(const Subscription *subscription, Snapshot snapshot)
 void
 join_end(Joins *joins)
 {
-	ListCell *cell;
-
-	foreach(cell, joins->probes)
-		SPI_freeplan(((JoinEnd *) lfirst(cell))->plan);
 	MemoryContextDelete(joins->context);
 }
 
@@ -152,33 +151,69 @@ key_of(const JoinEnd *end, const Shape *shape, Row row)
 	return key->data;
 }
 
-static bool
-probe(Joins *joins, JoinEnd *end, const char *key)
+/* Call this while connected to SPI. */
+static SPIPlanPtr
+plan_of(const char *sql)
 {
-	Datum argument = CStringGetTextDatum(key);
+	static struct
+	{
+		char *sql;
+		SPIPlanPtr plan;
+	} kept[MOST_KEPT_PLANS];
+	int place =
+		(int) (hash_bytes((const unsigned char *) sql, (int) strlen(sql)) % MOST_KEPT_PLANS);
 	Oid type = TEXTOID;
+	SPIPlanPtr plan;
+
+	if (kept[place].sql != NULL && strcmp(kept[place].sql, sql) == 0)
+		return kept[place].plan;
+	plan = SPI_prepare_cursor(sql, 1, &type, CURSOR_OPT_GENERIC_PLAN);
+	SPI_keepplan(plan);
+	if (kept[place].sql != NULL)
+	{
+		pfree(kept[place].sql);
+		SPI_freeplan(kept[place].plan);
+	}
+	kept[place].sql = MemoryContextStrdup(TopMemoryContext, sql);
+	return kept[place].plan = plan;
+}
+
+void
+join_serve_probe(Bytes *request, StringInfo reply)
+{
+	Cut cut = cut_decode(request);
+	Oid role = bytes_take32(request);
+	char *sql = bytes_take_text(request);
+	Datum key = CStringGetTextDatum(bytes_take_text(request));
 	SavedRole saved;
-	bool found;
 
 	SPI_connect();
-	PushActiveSnapshot(joins->snapshot);
-	saved = role_assume(end->role);
-	if (end->plan == NULL)
-	{
-		MemoryContext caller;
-
-		end->plan = SPI_prepare_cursor(end->probe, 1, &type, CURSOR_OPT_GENERIC_PLAN);
-		SPI_keepplan(end->plan);
-		caller = MemoryContextSwitchTo(joins->context);
-		joins->probes = lappend(joins->probes, end);
-		MemoryContextSwitchTo(caller);
-	}
-	if (SPI_execute_plan(end->plan, &argument, NULL, true, 1) != SPI_OK_SELECT)
-		elog(ERROR, "could not run \"%s\"", end->probe);
-	found = SPI_processed > 0;
+	PushActiveSnapshot(cut_to_snapshot(&cut));
+	saved = role_assume(role);
+	if (SPI_execute_plan(plan_of(sql), &key, NULL, true, 1) != SPI_OK_SELECT)
+		elog(ERROR, "could not run \"%s\"", sql);
+	bytes_put8(reply, SPI_processed > 0);
 	role_restore(saved);
 	PopActiveSnapshot();
 	SPI_finish();
+}
+
+static bool
+probe(const Joins *joins, const JoinEnd *end, const char *key)
+{
+	MemoryContext caller = MemoryContextSwitchTo(joins->scratch);
+	StringInfo request = makeStringInfo();
+	Bytes reply;
+	bool found;
+
+	cut_encode(&joins->cut, request);
+	bytes_put32(request, end->role);
+	bytes_put_text(request, end->probe);
+	bytes_put_text(request, key);
+	reply = publisher_call(SERVICE(join_serve_probe), request);
+	found = bytes_take8(&reply);
+	MemoryContextSwitchTo(caller);
+	MemoryContextReset(joins->scratch);
 	return found;
 }
 

@@ -8,6 +8,7 @@
 #include "utils/snapshot.h"
 
 #include "apply/fold.h"
+#include "format/cut.h"
 
 /* A child table that follows its parent. */
 typedef struct JoinLink
@@ -28,7 +29,7 @@ typedef struct JudgedRow
 
 typedef struct Joins Joins;
 
-extern Joins *join_begin(const Subscription *subscription, Snapshot snapshot);
+extern Joins *join_begin(const Subscription *subscription, const Cut *cut);
 extern List *join_tables(const Subscription *subscription);
 extern bool join_has_parent(Joins *joins, const Shape *shape, Row row);
 extern void join_note_change(Joins *joins, const Shape *shape, JudgedRow before, JudgedRow after);
@@ -36,5 +37,6 @@ extern void join_note_row(Joins *joins, const Shape *shape, Row row);
 extern void join_note_all(Joins *joins, Oid relid);
 extern List *join_moved_links(const Joins *joins);
 extern void join_end(Joins *joins);
+extern void join_serve_probe(Bytes *request, StringInfo reply);
 
 #endif

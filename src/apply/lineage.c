@@ -13,6 +13,8 @@
 
 #include "apply/lineage.h"
 #include "apply/position.h"
+#include "catalog/publisher.h"
+#include "publisher/link.h"
 #include "queue/reader.h"
 
 /* Was the position taken since the subscription last started over? */
@@ -38,8 +40,12 @@ lineage_is_ours(Destination *destination)
 		" FROM replicate.subscriber_positions WHERE token = $1",
 		PARAMETERS(destination->subscription->token));
 
-	return catalog_query("SELECT WHERE $1::pg_lsn <= replicate.shared_until($2::jsonb)",
-						 PARAMETERS(remote_text(sent, 0, "lsn"), remote_text(sent, 0, "lineage")))
+	/* A remote publisher may be down, and has not been restarted as far as its queue goes. */
+	if (publisher_is_remote() && !destination->subscription->is_snapshot &&
+		strcmp(remote_text(sent, 0, "lineage"), destination->subscription->lineage) == 0)
+		return true;
+	return publisher_query("SELECT WHERE $1::pg_lsn <= replicate.shared_until($2::jsonb)",
+						   PARAMETERS(remote_text(sent, 0, "lsn"), remote_text(sent, 0, "lineage")))
 			   ->count > 0;
 }
 
@@ -71,10 +77,10 @@ lineage_has_lost_positions(Destination *destination)
 		"SELECT json_agg(p) AS positions FROM replicate.subscriber_positions p WHERE epoch < $1",
 		PARAMETERS(integer_to_text(PG_INT64_MAX)));
 
-	return catalog_query("SELECT FROM json_to_recordset($1::json)"
-						 " p(lsn pg_lsn, schema_lsn pg_lsn, lineage jsonb)"
-						 " WHERE greatest(lsn, schema_lsn) > replicate.shared_until(lineage)",
-						 PARAMETERS(remote_text(others, 0, "positions")))
+	return publisher_query("SELECT FROM json_to_recordset($1::json)"
+						   " p(lsn pg_lsn, schema_lsn pg_lsn, lineage jsonb)"
+						   " WHERE greatest(lsn, schema_lsn) > replicate.shared_until(lineage)",
+						   PARAMETERS(remote_text(others, 0, "positions")))
 			   ->count > 0;
 }
 

@@ -12,17 +12,14 @@
  */
 #include "postgres.h"
 
-#include "access/htup_details.h"
-#include "access/relation.h"
 #include "access/xlog.h"
-#include "commands/sequence.h"
-#include "storage/bufmgr.h"
-#include "storage/lmgr.h"
 #include "utils/json.h"
 #include "utils/memutils.h"
 #include "utils/rel.h"
 
 #include "apply/sequences.h"
+#include "catalog/publisher.h"
+#include "catalog/sequence.h"
 #include "queue/reader.h"
 
 /* Any row may have used any sequence, and so many are quickly read. */
@@ -33,6 +30,7 @@ typedef struct Sequence
 	Oid relid;
 	char *address; /* JSON fields by which the subscriber finds it */
 	bool ascends;
+	SequenceState told; /* by a remote publisher; its LSN is invalid until then */
 	bool was_read;
 	int64 value;
 	bool is_called;
@@ -45,7 +43,8 @@ typedef struct Sequences
 	MemoryContext context;
 	List *all;
 	List *unattached;
-	XLogRecPtr loaded_at; /* invalid if they must be loaded */
+	XLogRecPtr loaded_at;  /* invalid if they must be loaded */
+	XLogRecPtr told_until; /* the values that were stored by then have been read */
 	XLogRecPtr shown;
 	uint64 changes_of_schema;
 	Prepared set_values;
@@ -107,17 +106,25 @@ compare_sequences(const void *relid, const void *cell)
 }
 
 static Sequence *
+find_sequence(const List *sequences, Oid relid)
+{
+	const ListCell *cell = sequences == NIL
+							   ? NULL
+							   : bsearch(&relid, sequences->elements, list_length(sequences),
+										 sizeof(ListCell), compare_sequences);
+
+	return cell != NULL ? lfirst(cell) : NULL;
+}
+
+static Sequence *
 create_sequence(const Rows *rows, int row, const List *earlier)
 {
 	Sequence *sequence = palloc0(sizeof(Sequence));
 	Oid relid = (Oid) rows_integer(rows, row, "relid");
-	const ListCell *known = earlier == NIL
-								? NULL
-								: bsearch(&relid, earlier->elements, list_length(earlier),
-										  sizeof(ListCell), compare_sequences);
+	const Sequence *known = find_sequence(earlier, relid);
 
 	if (known != NULL)
-		*sequence = *(Sequence *) lfirst(known);
+		*sequence = *known;
 	sequence->relid = relid;
 	sequence->address = rows_text(rows, row, "address");
 	sequence->ascends = rows_boolean(rows, row, "ascends");
@@ -146,8 +153,9 @@ load(Destination *destination)
 	/* All that is queued is visible, which is not so for all that is in WAL. */
 	sequences->loaded_at = queue_read_head(&head) ? head.last.lsn : 1;
 	caller = MemoryContextSwitchTo(sequences->context);
-	rows = catalog_query("SELECT * FROM replicate.published_sequences($1::int) ORDER BY relid",
-						 PARAMETERS(integer_to_text(destination->subscription->publication)));
+	sequences->told_until = InvalidXLogRecPtr;
+	rows = catalog_query("SELECT * FROM replicate.offered_sequences($1::int) ORDER BY relid",
+						 PARAMETERS(integer_to_text(destination->subscription->id)));
 	for (int row = 0; row < rows->count; row++)
 	{
 		Oid table = (Oid) rows_integer(rows, row, "feeds");
@@ -165,49 +173,44 @@ load(Destination *destination)
 		MemoryContextDelete(outdated);
 }
 
-/* Returns false if it is gone, or is being dropped or renamed. */
-static bool
-read_value(Oid relid, FormData_pg_sequence_data *state, XLogRecPtr *logged_at)
+static void
+read_remote_values(const Destination *destination)
 {
-	Relation relation = ConditionalLockRelationOid(relid, AccessShareLock)
-							? try_relation_open(relid, NoLock)
-							: NULL;
-	Buffer buffer;
-	Page page;
+	Sequences *sequences = destination->sequences;
+	Rows *rows = catalog_query("SELECT * FROM replicate.remote_values($1::int, $2::pg_lsn)",
+							   PARAMETERS(integer_to_text(destination->subscription->id),
+										  lsn_to_text(sequences->told_until)));
 
-	if (relation == NULL)
-		return false;
-	buffer = ReadBuffer(relation, 0);
-	LockBuffer(buffer, BUFFER_LOCK_SHARE);
-	page = BufferGetPage(buffer);
-	memcpy(state,
-		   GETSTRUCT(&(HeapTupleData){.t_data = (HeapTupleHeader) PageGetItem(
-										  page, PageGetItemId(page, FirstOffsetNumber))}),
-		   offsetof(FormData_pg_sequence_data, is_called) + sizeof(bool));
-	*logged_at = PageGetLSN(page);
-	UnlockReleaseBuffer(buffer);
-	relation_close(relation, AccessShareLock);
-	return true;
+	for (int row = 0; row < rows->count; row++)
+	{
+		Sequence *sequence = find_sequence(sequences->all, (Oid) rows_integer(rows, row, "relid"));
+
+		if (sequence != NULL)
+			sequence->told = (SequenceState){rows_integer(rows, row, "value"),
+											 rows_boolean(rows, row, "is_called"),
+											 Max(rows_lsn(rows, row, "logged_at"), 1)};
+		sequences->told_until = Max(sequences->told_until, rows_lsn(rows, row, "stored_at"));
+	}
 }
 
 /* Returns false if it cannot be read now. */
 static bool
 refresh(Sequence *sequence)
 {
-	FormData_pg_sequence_data state;
-	XLogRecPtr logged_at;
+	SequenceState state = sequence->told;
 	QueueRow head;
 
-	if (!read_value(sequence->relid, &state, &logged_at))
+	if (publisher_is_remote() ? XLogRecPtrIsInvalid(state.logged_at)
+							  : !sequence_read(sequence->relid, &state))
 		return false;
-	if (sequence->was_read && state.last_value == sequence->value &&
+	if (sequence->was_read && state.value == sequence->value &&
 		state.is_called == sequence->is_called)
 		return true;
-	if (sequence->was_read && (state.last_value == sequence->value
-								   ? !state.is_called
-								   : (state.last_value < sequence->value) == sequence->ascends))
-		sequence->went_back_at = Max(logged_at, queue_read_head(&head) ? head.last.lsn : 1);
-	sequence->value = state.last_value;
+	if (sequence->was_read &&
+		(state.value == sequence->value ? !state.is_called
+										: (state.value < sequence->value) == sequence->ascends))
+		sequence->went_back_at = Max(state.logged_at, queue_read_head(&head) ? head.last.lsn : 1);
+	sequence->value = state.value;
 	sequence->is_called = state.is_called;
 	sequence->was_read = true;
 	sequence->sent_in = 0;
@@ -258,6 +261,8 @@ follow(Destination *destination, const List *targets, bool takes_all)
 	takes_all |= list_length(sequences->all) <= FEW_SEQUENCES;
 	news = makeStringInfo();
 	began = catalog_begin();
+	if (publisher_is_remote())
+		read_remote_values(destination);
 	collect(destination, takes_all ? sequences->all : sequences->unattached, news);
 	foreach(cell, targets)
 		collect(destination,

@@ -1,9 +1,6 @@
 /*
  * source.c
- *	  The publisher's current version of a row.
- *
- * A repair needs this when the change does not carry all that it must write.  The row may be newer
- * than the change; the changes in between then write the same values again.
+ *	  The publisher's tables, and their rows by key.
  */
 #include "postgres.h"
 
@@ -12,6 +9,7 @@
 #include "access/relscan.h"
 #include "access/stratnum.h"
 #include "access/table.h"
+#include "optimizer/plancat.h"
 #include "utils/lsyscache.h"
 #include "utils/rel.h"
 #include "utils/snapmgr.h"
@@ -19,8 +17,137 @@
 #include "apply/admit.h"
 #include "apply/source.h"
 #include "catalog/capture.h"
-#include "catalog/query.h"
 #include "catalog/role.h"
+#include "publisher/link.h"
+
+#define MOST_FETCHED_BYTES (16 * 1024 * 1024)
+
+static StringInfo
+request_about(Oid relid)
+{
+	StringInfo request = makeStringInfo();
+
+	bytes_put32(request, relid);
+	return request;
+}
+
+void
+source_serve_shape(Bytes *request, StringInfo reply)
+{
+	Oid relid = bytes_take32(request);
+	Relation relation = try_table_open(relid, AccessShareLock);
+	Bytes shape;
+
+	if (relation == NULL)
+		return;
+	shape = shape_encode(shape_of_relation(relation, capture_articles_of(relid, false)));
+	bytes_put(reply, shape.data, shape.size);
+	table_close(relation, AccessShareLock);
+}
+
+/* Returns the table's shape as the stream would name it now, which is empty if the table is gone.
+ */
+Bytes
+source_shape(Oid relid)
+{
+	return publisher_call(SERVICE(source_serve_shape), request_about(relid));
+}
+
+/* For messages. */
+char *
+source_table_name(Oid relid)
+{
+	return rows_text(
+		publisher_query("SELECT coalesce((SELECT relname::text FROM pg_class WHERE oid = $1::oid),"
+						" $1::oid::text) AS name",
+						PARAMETERS(integer_to_text(relid))),
+		0, "name");
+}
+
+void
+source_serve_estimate(Bytes *request, StringInfo reply)
+{
+	Relation relation = table_open(bytes_take32(request), AccessShareLock);
+	BlockNumber pages;
+	double rows;
+	double all_visible;
+
+	estimate_rel_size(relation, NULL, &pages, &rows, &all_visible);
+	bytes_put64(reply, (uint64) Max(rows, (double) pages));
+	table_close(relation, AccessShareLock);
+}
+
+double
+source_estimate_rows(Oid relid)
+{
+	Bytes reply = publisher_call(SERVICE(source_serve_estimate), request_about(relid));
+
+	return (double) bytes_take64(&reply);
+}
+
+/* Returns SQL on "t" for the published rows, or NULL if all are. */
+char *
+source_condition(const Subscription *subscription, const Target *target, bool only_join)
+{
+	if (!target->options.is_joined && (only_join || target->filter == NULL))
+		return NULL;
+	return rows_text(publisher_query("SELECT replicate.row_condition($1::int, $2::oid, $3::jsonb,"
+									 " only_join => $4::bool) AS condition",
+									 PARAMETERS(integer_to_text(subscription->publication),
+												integer_to_text(target->shape->relid),
+												subscription->parameters, only_join ? "t" : "f")),
+					 0, "condition");
+}
+
+/* Begins a request that source_open() reads. */
+StringInfo
+source_begin_request(const Subscription *subscription, const Target *target)
+{
+	StringInfo request = request_about(subscription->publication);
+
+	bytes_put_string(request, subscription->parameters);
+	bytes_put_sized(request, target->encoded_shape.data, target->encoded_shape.size);
+	return request;
+}
+
+/* The caller closes the relation. */
+Source
+source_open(Bytes *request)
+{
+	Source source = {palloc0(sizeof(Subscription))};
+
+	source.subscription->publication = (int32) bytes_take32(request);
+	source.subscription->parameters = bytes_take_string(request);
+	source.target = target_create(source.subscription, NULL, bytes_take_sized(request));
+	source.relation = try_table_open(source.target->shape->relid, AccessShareLock);
+	if (source.relation == NULL)
+		return source;
+
+	if (!shape_has_same_columns(source.target->source, shape_of_relation(source.relation, NIL)))
+		ereport(ERROR, errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
+				errmsg("cannot repair a row of table %s, whose columns have been altered since",
+					   source.target->shape->name));
+	source.encoder = row_create_encoder(source.relation, source.target->shape);
+	return source;
+}
+
+void
+source_put_tid(StringInfo out, ItemPointerData tid)
+{
+	bytes_put32(out, ItemPointerGetBlockNumberNoCheck(&tid));
+	bytes_put32(out, ItemPointerGetOffsetNumberNoCheck(&tid));
+}
+
+ItemPointerData
+source_take_tid(Bytes *in)
+{
+	BlockNumber block = bytes_take32(in);
+	OffsetNumber offset = bytes_take32(in);
+	ItemPointerData tid;
+
+	ItemPointerSet(&tid, block, offset);
+	return tid;
+}
 
 static void
 init_scan_key(ScanKey key, Relation relation, Relation index, int position,
@@ -49,38 +176,8 @@ init_scan_key(ScanKey key, Relation relation, Relation index, int position,
 		value_to_datum(encoder->shape->columns[column].binary_type, type, value));
 }
 
-/* Returns the table's shape as the stream would name it now. */
-Bytes
-source_shape(Relation relation)
-{
-	return shape_encode(
-		shape_of_relation(relation, capture_articles_of(RelationGetRelid(relation), false)));
-}
-
-/* Returns SQL on "t" for the published rows, or NULL if all are. */
-char *
-source_condition(const Subscription *subscription, const Target *target, bool only_join)
-{
-	if (!target->options.is_joined && (only_join || target->filter == NULL))
-		return NULL;
-	return rows_text(catalog_query("SELECT replicate.row_condition($1::int, $2::oid, $3::jsonb,"
-								   " only_join => $4::bool) AS condition",
-								   PARAMETERS(integer_to_text(subscription->publication),
-											  integer_to_text(target->shape->relid),
-											  subscription->parameters, only_join ? "t" : "f")),
-					 0, "condition");
-}
-
-/* The table must have the columns of the target's shape. */
-Source
-source_open(const Subscription *subscription, const Target *target, Relation relation)
-{
-	return (Source){target, relation, row_create_encoder(relation, target->shape),
-					source_condition(subscription, target, true)};
-}
-
 static bool
-is_published(const Source *source, Snapshot snapshot, TupleTableSlot *slot)
+is_published(const Source *source, const char *join_condition, TupleTableSlot *slot)
 {
 	SavedRole saved;
 	Portal portal;
@@ -88,78 +185,112 @@ is_published(const Source *source, Snapshot snapshot, TupleTableSlot *slot)
 
 	if (source->target->filter != NULL && !admit_slot(source->target, source->encoder, slot))
 		return false;
-	if (source->join_condition == NULL)
+	if (join_condition == NULL)
 		return true;
+
 	saved = role_assume(source->relation->rd_rel->relowner);
 	portal = catalog_open_cursor(
 		psprintf("SELECT FROM ONLY %s t WHERE t.ctid = '(%u,%u)' AND %s",
 				 source->target->shape->name, ItemPointerGetBlockNumber(&slot->tts_tid),
-				 ItemPointerGetOffsetNumber(&slot->tts_tid), source->join_condition),
-		snapshot);
+				 ItemPointerGetOffsetNumber(&slot->tts_tid), join_condition),
+		GetActiveSnapshot());
 	found = catalog_fetch(portal, 1)->count > 0;
 	PortalDrop(portal, false);
 	role_restore(saved);
 	return found;
 }
 
-/* Returns NULL if the snapshot has no published row with that key.  The table must have a key. */
-Row
-source_fetch(const Source *source, Snapshot snapshot, Row key_row, ItemPointer tid)
+/* Appends if the active snapshot has a published row with that key, and then its ctid and values.
+ */
+static void
+look_up(const Source *source, Relation index, const char *join_condition, Row key_row,
+		StringInfo reply)
 {
-	Relation relation = source->relation;
-	Relation index = index_open(shape_key_index(relation), AccessShareLock);
 	int nkeys = IndexRelationGetNumberOfKeyAttributes(index);
 	ScanKeyData keys[INDEX_MAX_KEYS];
-	StringInfoData row = {0};
+	SavedRole saved = role_assume(source->relation->rd_rel->relowner);
 	SysScanDesc scan;
-	SavedRole saved;
+	bool found;
 
-	/* Reading a value can run a domain's check, which needs an active snapshot. */
-	PushActiveSnapshot(snapshot);
-	saved = role_assume(relation->rd_rel->relowner);
+	/* Reading a value can run a domain's check. */
 	for (int i = 0; i < nkeys; i++)
-		init_scan_key(&keys[i], relation, index, i, source->encoder, key_row);
+		init_scan_key(&keys[i], source->relation, index, i, source->encoder, key_row);
 	role_restore(saved);
 
-	scan = systable_beginscan_ordered(relation, index, snapshot, nkeys, keys);
-	if (systable_getnext_ordered(scan, ForwardScanDirection) != NULL &&
-		is_published(source, snapshot, scan->slot))
+	scan = systable_beginscan_ordered(source->relation, index, GetActiveSnapshot(), nkeys, keys);
+	found = systable_getnext_ordered(scan, ForwardScanDirection) != NULL &&
+			is_published(source, join_condition, scan->slot);
+	bytes_put8(reply, found);
+	if (found)
 	{
-		*tid = scan->slot->tts_tid;
-		initStringInfo(&row);
+		source_put_tid(reply, scan->slot->tts_tid);
 		row_load_slot(source->encoder, scan->slot);
-		row_encode(source->encoder, &row);
+		row_encode(source->encoder, reply);
 	}
 	systable_endscan_ordered(scan);
-	index_close(index, AccessShareLock);
-	PopActiveSnapshot();
-	return row.data;
 }
 
-/* The same as of now, for a table that may have been altered since it had the target's shape. */
+void
+source_serve_fetch(Bytes *request, StringInfo reply)
+{
+	Source source = source_open(request);
+	bool has_cut = bytes_take8(request);
+	Cut cut = has_cut ? cut_decode(request) : (Cut){0};
+	char *join_condition;
+	Relation index;
+
+	if (source.relation == NULL)
+		return;
+	join_condition = source_condition(source.subscription, source.target, true);
+	index = index_open(shape_key_index(source.relation), AccessShareLock);
+	(void) GetTransactionSnapshot();
+	PushActiveSnapshot(has_cut ? cut_to_snapshot(&cut) : GetLatestSnapshot());
+	while (request->size > 0 && reply->len < MOST_FETCHED_BYTES)
+		look_up(&source, index, join_condition, row_take(request), reply);
+	PopActiveSnapshot();
+	index_close(index, AccessShareLock);
+	table_close(source.relation, AccessShareLock);
+}
+
+/*
+ * Looks up as many of the keys as fit into memory, and returns that number.  The table must have a
+ * key.  Without a cut it is read as it is now, if it is still there.
+ */
+int
+source_fetch(const Subscription *subscription, const Target *target, const Cut *cut,
+			 const Row *keys, int count, SourceRow *rows)
+{
+	StringInfo request = source_begin_request(subscription, target);
+	int done = 0;
+	Bytes reply;
+
+	bytes_put8(request, cut != NULL);
+	if (cut != NULL)
+		cut_encode(cut, request);
+	for (int i = 0; i < count && request->len < MOST_FETCHED_BYTES; i++)
+		bytes_put(request, keys[i], row_size(keys[i]));
+
+	for (reply = publisher_call(SERVICE(source_serve_fetch), request);
+		 reply.size > 0 && done < count; done++)
+	{
+		rows[done] = (SourceRow){0};
+		if (!bytes_take8(&reply))
+			continue;
+		rows[done].tid = source_take_tid(&reply);
+		rows[done].row = row_take(&reply);
+	}
+	return done;
+}
+
+/*
+ * For a repair whose change does not carry all that it must write.  The row may be newer than the
+ * change; the changes in between then write the same values again.
+ */
 Row
 source_fetch_row(const Destination *destination, const Target *target, Row key_row)
 {
-	bool began = catalog_begin();
-	Relation relation = try_table_open(target->shape->relid, AccessShareLock);
-	Row row = NULL;
+	SourceRow current = {0};
 
-	if (relation != NULL)
-	{
-		ItemPointerData tid;
-		Snapshot snapshot;
-		Source source;
-
-		if (!shape_has_same_columns(target->source, shape_of_relation(relation, NIL)))
-			ereport(ERROR, errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
-					errmsg("cannot repair a row of table %s, whose columns have been altered since",
-						   target->shape->name));
-		source = source_open(destination->subscription, target, relation);
-		snapshot = RegisterSnapshot(began ? GetTransactionSnapshot() : GetLatestSnapshot());
-		row = source_fetch(&source, snapshot, key_row, &tid);
-		UnregisterSnapshot(snapshot);
-		table_close(relation, AccessShareLock);
-	}
-	catalog_end(began);
-	return row;
+	source_fetch(destination->subscription, target, NULL, &key_row, 1, &current);
+	return current.row;
 }

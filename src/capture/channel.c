@@ -22,6 +22,7 @@
 
 typedef struct ChannelHeader
 {
+	ChannelStart start;
 	pg_atomic_uint64 durable_watermark;
 
 	/* The log reader's last words; they cannot follow a message that was cut short. */
@@ -49,15 +50,15 @@ attach_ring(shm_mq *queue, dsm_segment *segment)
 	MemoryContextSwitchTo(caller);
 }
 
-/* The watermark, which must be durable, is where the log reader starts. */
 dsm_handle
-channel_create(XLogRecPtr watermark)
+channel_create(ChannelStart start)
 {
 	dsm_segment *segment = dsm_create(MAXALIGN(sizeof(ChannelHeader)) + RING_SIZE, 0);
 	shm_mq *queue;
 
 	header = memset(dsm_segment_address(segment), 0, sizeof(ChannelHeader));
-	pg_atomic_init_u64(&header->durable_watermark, watermark);
+	header->start = start;
+	pg_atomic_init_u64(&header->durable_watermark, InvalidXLogRecPtr);
 	queue = shm_mq_create(ring_address(), RING_SIZE);
 	shm_mq_set_receiver(queue, MyProc);
 	attach_ring(queue, segment);
@@ -95,8 +96,8 @@ channel_set_durable(XLogRecPtr watermark)
 {
 	PGPROC *sender = shm_mq_get_sender(shm_mq_get_queue(ring));
 
-	pg_atomic_write_u64(&header->durable_watermark, watermark);
-	if (sender != NULL)
+	if (pg_atomic_exchange_u64(&header->durable_watermark, watermark) != watermark &&
+		sender != NULL)
 		SetLatch(&sender->procLatch);
 }
 
@@ -127,6 +128,12 @@ channel_send(Message message, Bytes head, Bytes rest, bool urgent)
 
 	if (shm_mq_sendv(ring, parts, lengthof(parts), false, urgent) != SHM_MQ_SUCCESS)
 		proc_exit(0);
+}
+
+ChannelStart
+channel_start(void)
+{
+	return header->start;
 }
 
 XLogRecPtr

@@ -31,8 +31,15 @@ typedef struct Message
 	XLogRecPtr lsn;
 } Message;
 
+/* Where the queue stands when the log reader starts */
+typedef struct ChannelStart
+{
+	XLogRecPtr watermark;
+	int64 last_stream; /* only that of a remote queue, which does not advance this server's WAL */
+} ChannelStart;
+
 /* In the queue writer */
-extern dsm_handle channel_create(XLogRecPtr watermark);
+extern dsm_handle channel_create(ChannelStart start);
 extern void channel_watch_sender(BackgroundWorkerHandle *sender);
 extern bool channel_receive(Message *message, Bytes *body);
 extern void channel_set_durable(XLogRecPtr watermark);
@@ -41,6 +48,7 @@ extern void channel_set_durable(XLogRecPtr watermark);
 extern void channel_attach(dsm_handle handle);
 extern bool channel_is_attached(void);
 extern void channel_send(Message message, Bytes head, Bytes rest, bool urgent);
+extern ChannelStart channel_start(void);
 extern XLogRecPtr channel_durable(void);
 extern void channel_store_error(const ErrorData *error);
 

@@ -58,7 +58,7 @@ stream_create(TransactionId xid)
 		.keysize = sizeof(uint64), .entrysize = sizeof(StreamTable), .hcxt = context};
 	int64 wal_position = (int64) GetXLogInsertRecPtr();
 
-	last_id = Max(last_id + 1, wal_position);
+	last_id = Max(Max(last_id, channel_start().last_stream) + 1, wal_position);
 	stream->context = context;
 	stream->id = last_id;
 	stream->xid = xid;

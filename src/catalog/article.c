@@ -8,20 +8,33 @@
 #include "postgres.h"
 
 #include "catalog/article.h"
+#include "catalog/publisher.h"
 #include "catalog/query.h"
+
+static Bitmapset *
+read_columns(char *array)
+{
+	Bitmapset *attnums = NULL;
+
+	while (array != NULL && array[0] != '}' && array[1] != '}')
+		attnums = bms_add_member(attnums, (int) strtol(array + 1, &array, 10));
+	return attnums;
+}
 
 ArticleOptions
 article_load_options(int64 version)
 {
-	ArticleOptions options = {0};
+	ArticleOptions options = {version};
 	Rows *rows;
 
 	if (version == 0)
 		return options;
-	rows =
-		catalog_query("SELECT (options).*, attnum FROM replicate.article_versions"
-					  " LEFT JOIN unnest((options).columns) attnum ON true WHERE id = $1::bigint",
-					  PARAMETERS(integer_to_text(version)));
+	rows = catalog_query("SELECT * FROM replicate.options_of_version($1::int, $2::bigint)",
+						 PARAMETERS(integer_to_text(current_publisher), integer_to_text(version)));
+	if (rows->count == 0 && publisher_is_remote())
+		ereport(ERROR, errcode(ERRCODE_OBJECT_IN_USE),
+				errmsg("a table's options have not come from the publisher yet"),
+				errhint("Try again."));
 	if (rows->count == 0)
 		bytes_report_damage();
 	options.target = rows_text(rows, 0, "target");
@@ -32,8 +45,9 @@ article_load_options(int64 version)
 	options.on_insert = rows_text(rows, 0, "on_insert");
 	options.on_update = rows_text(rows, 0, "on_update");
 	options.on_delete = rows_text(rows, 0, "on_delete");
-	for (int i = 0; i < rows->count && rows_text(rows, i, "attnum") != NULL; i++)
-		options.columns = bms_add_member(options.columns, (int) rows_integer(rows, i, "attnum"));
+	options.columns = read_columns(rows_text(rows, 0, "columns"));
+	options.is_asked = rows_text(rows, 0, "asked_columns") != NULL;
+	options.asked_columns = read_columns(rows_text(rows, 0, "asked_columns"));
 	return options;
 }
 

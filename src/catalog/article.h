@@ -15,12 +15,15 @@
 /* All zero for a table that is published as it is. */
 typedef struct ArticleOptions
 {
+	int64 version;
 	char *target;		/* qualified and quoted; NULL if the table keeps its name */
 	char *scope;		/* SQL for its rows in a target that it shares with other partitions */
 	Bitmapset *columns; /* attribute numbers; NULL stands for all */
 	char *filter;		/* a node tree */
 	Oid owner;			/* who evaluates that */
-	bool is_joined;		/* its rows follow those of a parent */
+	bool is_asked;		/* only the remote publisher can evaluate it */
+	Bitmapset *asked_columns; /* which it reads then */
+	bool is_joined;			  /* its rows follow those of a parent */
 	char *on_insert;
 	char *on_update;
 	char *on_delete;

@@ -1,6 +1,6 @@
 /*
  * capture.c
- *	  The durable state of capture and of the queue's segments.
+ *	  The durable state of the current publisher's capture and queue segments.
  */
 #include "postgres.h"
 
@@ -14,21 +14,25 @@
 #include "utils/snapmgr.h"
 
 #include "catalog/capture.h"
+#include "catalog/publisher.h"
 #include "catalog/subscription.h"
 #include "format/shape.h"
 
 bool
 capture_is_wanted(void)
 {
-	return catalog_query("SELECT FROM replicate.wanted_workers WHERE kind = 'capture'",
-						 NO_PARAMETERS)
+	return catalog_query(
+			   "SELECT FROM replicate.wanted_workers WHERE kind = 'capture' AND subscription = $1::int",
+			   PARAMETERS(integer_to_text(current_publisher)))
 			   ->count > 0;
 }
 
 List *
 capture_load_publications(void)
 {
-	Rows *rows = catalog_query("SELECT id FROM replicate.publication_settings", NO_PARAMETERS);
+	Rows *rows = catalog_query(
+		"SELECT source_id AS id FROM replicate.offered_publications WHERE publisher = $1::int",
+		PARAMETERS(integer_to_text(current_publisher)));
 	List *publications = NIL;
 
 	for (int i = 0; i < rows->count; i++)
@@ -128,7 +132,8 @@ capture_executing_publications(Oid procedure)
 static Rows *
 load_state(void)
 {
-	return catalog_query("SELECT * FROM replicate.capture_state", NO_PARAMETERS);
+	return catalog_query("SELECT * FROM replicate.capture_state WHERE publisher = $1::int",
+						 PARAMETERS(integer_to_text(current_publisher)));
 }
 
 XLogRecPtr
@@ -140,8 +145,9 @@ capture_load_watermark(void)
 void
 capture_store_watermark(XLogRecPtr lsn)
 {
-	catalog_query("UPDATE replicate.capture_state SET watermark = $1::pg_lsn",
-				  PARAMETERS(lsn_to_text(lsn)));
+	catalog_query(
+		"UPDATE replicate.capture_state SET watermark = $1::pg_lsn WHERE publisher = $2::int",
+		PARAMETERS(lsn_to_text(lsn), integer_to_text(current_publisher)));
 }
 
 /* Returns why capture last had to begin anew, or NULL. */
@@ -156,10 +162,11 @@ void
 capture_store_gap(const char *cause)
 {
 	catalog_query(
-		"UPDATE replicate.capture_state SET last_gap = $1, gap_lsn = replicate.queue_head(),"
+		"UPDATE replicate.capture_state SET last_gap = $1, gap_lsn = replicate.queue_head(publisher),"
 		" last_error = $1,"
-		" hint = 'A new slot begins when the transactions that are running have ended.'",
-		PARAMETERS(cause));
+		" hint = 'A new slot begins when the transactions that are running have ended.'"
+		" WHERE publisher = $2::int",
+		PARAMETERS(cause, integer_to_text(current_publisher)));
 	catalog_query("SELECT replicate.log_event(NULL, 'gap', $1)", PARAMETERS(cause));
 }
 
@@ -168,23 +175,26 @@ void
 capture_store_error(const ErrorData *error)
 {
 	catalog_query("UPDATE replicate.capture_state SET last_error = $1, hint = $2"
-				  " WHERE last_error IS DISTINCT FROM $1",
-				  PARAMETERS(error ? error_summary(error) : NULL, error ? error->hint : NULL));
+				  " WHERE last_error IS DISTINCT FROM $1 AND publisher = $3::int",
+				  PARAMETERS(error ? error_summary(error) : NULL, error ? error->hint : NULL,
+							 integer_to_text(current_publisher)));
 }
 
 int
 capture_load_open_segment(void)
 {
-	Rows *rows = catalog_query("SELECT number FROM replicate.queue_segments WHERE state = 'open'",
-							   NO_PARAMETERS);
+	Rows *rows = catalog_query(
+		"SELECT place FROM replicate.queue_segments WHERE state = 'open' AND publisher = $1::int",
+		PARAMETERS(integer_to_text(current_publisher)));
 
-	return (int) rows_integer(rows, 0, "number");
+	return (int) rows_integer(rows, 0, "place");
 }
 
 int
 capture_rotate_segments(bool *is_full)
 {
-	Rows *rows = catalog_query("SELECT * FROM replicate.rotate_queue()", NO_PARAMETERS);
+	Rows *rows = catalog_query("SELECT * FROM replicate.rotate_queue($1::int)",
+							   PARAMETERS(integer_to_text(current_publisher)));
 
 	*is_full = rows_boolean(rows, 0, "is_full");
 	return (int) rows_integer(rows, 0, "segment");
@@ -193,8 +203,9 @@ capture_rotate_segments(bool *is_full)
 void
 capture_settle_segments(int pinned_mask, XLogRecPtr head)
 {
-	catalog_query(
-		"UPDATE replicate.queue_segments SET needed_until = $2::pg_lsn"
-		" WHERE state = 'sealed' AND needed_until IS NULL AND $1::int & (1 << number) = 0",
-		PARAMETERS(integer_to_text(pinned_mask), lsn_to_text(head)));
+	catalog_query("UPDATE replicate.queue_segments SET needed_until = $2::pg_lsn"
+				  " WHERE state = 'sealed' AND needed_until IS NULL AND $1::int & (1 << place) = 0"
+				  " AND publisher = $3::int",
+				  PARAMETERS(integer_to_text(pinned_mask), lsn_to_text(head),
+							 integer_to_text(current_publisher)));
 }

@@ -24,6 +24,8 @@ typedef struct Publisher
  */
 extern int32 current_publisher;
 
+extern void publisher_select_for(int32 subscription);
+extern void publisher_lock(int32 id, bool exclusively);
 extern Publisher publisher_load(void);
 extern bool publisher_knows_run(const char *run);
 

@@ -9,8 +9,23 @@
 #include "access/xact.h"
 #include "miscadmin.h"
 #include "utils/guc.h"
+#include "utils/rel.h"
 
 #include "catalog/role.h"
+
+/* The caller has locked the table. */
+Oid
+role_owning(Oid relid)
+{
+	Relation relation = RelationIdGetRelation(relid);
+	Oid owner;
+
+	if (relation == NULL)
+		elog(ERROR, "could not open relation with OID %u", relid);
+	owner = relation->rd_rel->relowner;
+	RelationClose(relation);
+	return owner;
+}
 
 SavedRole
 role_assume(Oid role)

@@ -15,6 +15,7 @@ typedef struct SavedRole
 	bool was_read_only;
 } SavedRole;
 
+extern Oid role_owning(Oid relid);
 extern SavedRole role_assume(Oid role);
 extern SavedRole role_assume_reader(Oid role, const Setting *settings);
 extern void role_restore(SavedRole saved);

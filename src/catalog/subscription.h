@@ -55,6 +55,7 @@ typedef struct Subscription
 	bool is_nosync;
 	bool has_started_over;
 	bool syncs_with_backup;
+	XLogRecPtr backed_up_lsn; /* as last seen by apply/backup.c */
 	bool is_expired;
 	bool is_rewound;   /* it has stopped, as the subscriber has what this server has lost */
 	int64 apply_delay; /* in microseconds */

@@ -97,6 +97,13 @@ bytes_put_string(StringInfo buffer, const char *string)
 	bytes_put_sized(buffer, string, (int) strlen(string));
 }
 
+/* The text may be NULL, and keeps its terminator, so that it can be read in place. */
+static inline void
+bytes_put_text(StringInfo buffer, const char *text)
+{
+	bytes_put_sized(buffer, text ? text : "", text ? (int) strlen(text) + 1 : 0);
+}
+
 /* Starts a sized field whose size is not known yet; pass the result to bytes_end_sized(). */
 static inline int
 bytes_begin_sized(StringInfo buffer)
@@ -162,6 +169,16 @@ bytes_take_string(Bytes *source)
 	Bytes string = bytes_take_sized(source);
 
 	return pnstrdup(string.data, string.size);
+}
+
+static inline char *
+bytes_take_text(Bytes *source)
+{
+	Bytes text = bytes_take_sized(source);
+
+	if (text.size > 0 && text.data[text.size - 1] != '\0')
+		bytes_report_damage();
+	return text.size > 0 ? unconstify(char *, text.data) : NULL;
 }
 
 /* Takes the length of a list, which damage must not turn into a huge allocation. */

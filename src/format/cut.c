@@ -62,6 +62,43 @@ cut_from_text(XLogRecPtr lsn, const char *snapshot)
 	return cut;
 }
 
+void
+cut_encode(const Cut *cut, StringInfo out)
+{
+	bytes_put64(out, cut->lsn);
+	bytes_put_string(out, cut_snapshot_to_text(cut));
+}
+
+Cut
+cut_decode(Bytes *source)
+{
+	XLogRecPtr lsn = bytes_take64(source);
+
+	return cut_from_text(lsn, bytes_take_string(source));
+}
+
+/*
+ * Returns a snapshot that is yet to be registered or pushed, and sees nothing of this transaction.
+ * The cut must have been taken in that.
+ */
+Snapshot
+cut_to_snapshot(const Cut *cut)
+{
+	Snapshot snapshot = palloc0(sizeof(SnapshotData));
+
+	snapshot->snapshot_type = SNAPSHOT_MVCC;
+	snapshot->xmin = (TransactionId) cut->xmin;
+	snapshot->xmax = (TransactionId) cut->xmax;
+	snapshot->xcnt = cut->nrunning;
+	snapshot->xip = palloc(cut->nrunning * sizeof(TransactionId));
+	for (int i = 0; i < cut->nrunning; i++)
+		snapshot->xip[i] = (TransactionId) cut->running[i];
+
+	/* A cut has only top-level xids; this has subtransactions looked up in pg_subtrans. */
+	snapshot->suboverflowed = true;
+	return snapshot;
+}
+
 /* xid is a top-level transaction's. */
 bool
 cut_sees(const Cut *cut, uint64 xid)

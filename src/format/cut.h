@@ -22,6 +22,9 @@ typedef struct Cut
 extern Cut cut_of_snapshot(Snapshot snapshot, XLogRecPtr lsn);
 extern char *cut_snapshot_to_text(const Cut *cut);
 extern Cut cut_from_text(XLogRecPtr lsn, const char *snapshot);
+extern void cut_encode(const Cut *cut, StringInfo out);
+extern Cut cut_decode(Bytes *source);
+extern Snapshot cut_to_snapshot(const Cut *cut);
 extern int cut_compare_xids(const void *a, const void *b);
 extern bool cut_sees(const Cut *cut, uint64 xid);
 

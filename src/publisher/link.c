@@ -30,7 +30,7 @@ typedef struct Link
 	Remote *remote;	 /* NULL while it is closed */
 	int depth;		 /* the nesting level of its transaction, or zero */
 	int valid_depth; /* the levels beyond have been rolled back here, and are yet to be there */
-	bool is_ahead;	 /* the answer to publisher_call_ahead() is outstanding */
+	Service ahead;	 /* whose reply to publisher_call_ahead() is outstanding */
 } Link;
 
 static List *links = NIL;
@@ -45,9 +45,9 @@ close_link(Link *link)
 static void
 skip_answer(Link *link)
 {
-	if (link->is_ahead)
+	if (link->ahead != NULL)
 		remote_receive_rows(link->remote);
-	link->is_ahead = false;
+	link->ahead = NULL;
 }
 
 /* Level 1 is the transaction, and each further level a savepoint. */
@@ -91,11 +91,11 @@ on_transaction_event(XactEvent event, void *argument)
 			remote_run(link->remote, "COMMIT");
 			link->depth = link->valid_depth = 0;
 		}
-		else if (event == XACT_EVENT_ABORT && (link->depth > 0 || link->is_ahead))
+		else if (event == XACT_EVENT_ABORT && link->depth > 0)
 		{
 			close_link(link);
 			link->depth = link->valid_depth = 0;
-			link->is_ahead = false;
+			link->ahead = NULL;
 		}
 	}
 }
@@ -118,7 +118,7 @@ on_subtransaction_event(SubXactEvent event, SubTransactionId own, SubTransaction
 			link->valid_depth = level - 1;
 			if (link->remote != NULL && !remote_is_ready(link->remote))
 				close_link(link);
-			link->is_ahead = false;
+			link->ahead = NULL;
 		}
 	}
 }
@@ -160,7 +160,7 @@ open_link(Link *link, const Publisher *publisher)
 
 	await_known_run(run);
 	link->remote = remote;
-	link->is_ahead = false;
+	link->ahead = NULL;
 }
 
 static Link *
@@ -247,18 +247,19 @@ publisher_call(const char *name, Service service, const StringInfoData *request)
 	}
 
 	link = find_link();
-	if (!link->is_ahead)
+	if (link->ahead != service)
 		session_send(use_link()->remote, name, bytes_of(request));
-	link->is_ahead = false;
+	link->ahead = NULL;
 	return session_receive(link->remote);
 }
 
-/* Lets a remote publisher begin the next call, which must be this one, in a joined transaction. */
+/* Lets a remote publisher begin a call early, in a joined transaction.  Any other drops the reply.
+ */
 void
 publisher_call_ahead(const char *name, Service service, const StringInfoData *request)
 {
 	if (!publisher_is_remote())
 		return;
 	session_send(use_link()->remote, name, bytes_of(request));
-	find_link()->is_ahead = true;
+	find_link()->ahead = service;
 }

@@ -5,6 +5,7 @@
 #include "postgres.h"
 
 #include "mb/pg_wchar.h"
+#include "utils/guc.h"
 
 #include "format/frame.h"
 #include "publisher/session.h"
@@ -70,12 +71,19 @@ session_open(const char *dsn, const char *origin, char **run)
 	return remote;
 }
 
+/* The settings say how the caller writes and reads times. */
 void
 session_send(Remote *remote, const char *service, Bytes request)
 {
-	remote_send_binary(remote, "SELECT replicate.serve($1, $2)", 2,
-					   (const char *[]){service, request.data},
-					   (int[]){(int) strlen(service), request.size});
+	const char *values[] = {request.data, service, GetConfigOption("TimeZone", false, false),
+							GetConfigOption("DateStyle", false, false),
+							GetConfigOption("IntervalStyle", false, false)};
+	int sizes[lengthof(values)] = {request.size};
+
+	for (size_t i = 1; i < lengthof(values); i++)
+		sizes[i] = (int) strlen(values[i]);
+	remote_send_binary(remote, "SELECT replicate.serve($1, $2, $3, $4, $5)", lengthof(values),
+					   values, sizes);
 }
 
 /* The reply lives in the current memory context. */

@@ -7,8 +7,6 @@
  */
 #include "postgres.h"
 
-#include <lz4.h>
-
 #include "access/genam.h"
 #include "access/htup_details.h"
 #include "access/table.h"
@@ -20,7 +18,9 @@
 #include "utils/snapmgr.h"
 #include "utils/timestamp.h"
 
+#include "catalog/publisher.h"
 #include "catalog/query.h"
+#include "format/packing.h"
 #include "queue/store.h"
 
 /* In the order of sql/queue.sql */
@@ -45,7 +45,7 @@ open_segment(int segment, LOCKMODE mode)
 	Relation relation;
 	Oid relid;
 
-	snprintf(name, sizeof(name), "queue_%d", segment);
+	snprintf(name, sizeof(name), "queue_%d", current_publisher * QUEUE_SEGMENTS + segment);
 	relid = catalog_relid(name);
 	relation = OidIsValid(relid) ? try_table_open(relid, mode) : NULL;
 	if (relation == NULL || RelationGetNumberOfAttributes(relation) != QUEUE_COLUMNS)
@@ -57,32 +57,24 @@ open_segment(int segment, LOCKMODE mode)
 static bytea *
 pack(Bytes frame)
 {
-	int bound = Min(LZ4_compressBound(frame.size), (int) MaxAllocSize - VARHDRSZ);
-	bytea *packed = palloc(VARHDRSZ + bound);
-	int size = LZ4_compress_default(frame.data, VARDATA(packed), frame.size, bound);
+	StringInfo packed = makeStringInfo();
 
-	if (size <= 0)
-		ereport(ERROR, errcode(ERRCODE_PROGRAM_LIMIT_EXCEEDED),
-				errmsg("a change of %d bytes is too large for the queue", frame.size));
-	SET_VARSIZE(packed, VARHDRSZ + size);
-	return packed;
+	appendStringInfoSpaces(packed, VARHDRSZ);
+	packing_append(packed, frame);
+	SET_VARSIZE(packed->data, packed->len);
+	return (bytea *) packed->data;
 }
 
 static Bytes
 unpack(Datum payload, int raw_size)
 {
 	bytea *packed = DatumGetByteaPP(payload);
-	char *frame;
+	Bytes frame =
+		packing_expand((Bytes){VARDATA_ANY(packed), (int) VARSIZE_ANY_EXHDR(packed)}, raw_size);
 
-	if (raw_size < 0 || !AllocSizeIsValid(raw_size))
-		bytes_report_damage();
-	frame = palloc(raw_size);
-	if (LZ4_decompress_safe(VARDATA_ANY(packed), frame, VARSIZE_ANY_EXHDR(packed), raw_size) !=
-		raw_size)
-		bytes_report_damage();
 	if ((Pointer) packed != DatumGetPointer(payload))
 		pfree(packed);
-	return (Bytes){frame, raw_size};
+	return frame;
 }
 
 static bytea *

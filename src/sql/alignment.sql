@@ -36,14 +36,13 @@ $$;
  * The tables that a subscriber should have.  is_ours unless the DBA has made them.  is_exact says that
  * they hold nothing but the publisher's rows.
  */
-CREATE FUNCTION replicate.subscriber_layouts(subscription int)
+CREATE FUNCTION replicate.subscriber_layouts(terms replicate.terms)
 RETURNS TABLE (relid oid, layout jsonb, is_ours boolean, is_exact boolean, is_copy boolean, height int)
 LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
     WITH articles AS (
         SELECT p.*, a.init NOT IN ('nosync', 'trust') AS is_ours,
                num_nonnulls((options).on_insert, (options).on_update, (options).on_delete) = 0 AS has_no_routine
-          FROM replicate.agent_articles a JOIN replicate.published p USING (id)
-         WHERE a.subscription = subscriber_layouts.subscription)
+          FROM replicate.articles_under(terms) a JOIN replicate.published p USING (id))
     SELECT ancestor, replicate.copy_layout(ancestor, NULL, NULL), bool_and(is_ours),
            bool_and(is_ours AND has_no_routine), false, max(depth)
       FROM articles, replicate.ancestors(relid) WHERE copy_of IS NULL GROUP BY ancestor
@@ -75,10 +74,10 @@ LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
 $$;
 
 -- Steps as in script/80_steps.sql.  A parent comes first, since its partitions and children follow it.
-CREATE FUNCTION replicate.alignment_steps(subscription int)
+CREATE FUNCTION replicate.alignment_steps(terms replicate.terms)
 RETURNS TABLE (ordinal bigint, phase text, object text, guard text, statement text, role text, schemas text[])
 LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
-    WITH tables AS (SELECT * FROM replicate.subscriber_layouts(subscription))
+    WITH tables AS (SELECT * FROM replicate.subscriber_layouts(terms))
     SELECT row_number() OVER (ORDER BY e.enumtypid, e.enumsortorder), 'types', 'type ' || e.enumtypid::regtype,
            format('to_regtype(%1$L) IS NOT NULL AND NOT EXISTS (SELECT FROM pg_enum'
                   ' WHERE enumtypid = to_regtype(%1$L) AND enumlabel = %2$L)', e.enumtypid::regtype, e.enumlabel),
@@ -91,5 +90,5 @@ LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
            replicate.script_lesser_role((layout ->> 'owner')::oid),
            ARRAY[quote_ident((parse_ident(layout ->> 'name'))[1])]
       FROM tables, replicate.column_alignment(layout ->> 'name', layout, is_ours, is_exact AND EXISTS (
-               SELECT FROM replicate.due_refreshes d WHERE d.subscription = alignment_steps.subscription)) a
+               SELECT FROM replicate.publication_settings WHERE (id, kind) = (terms.publication, 'snapshot'))) a
 $$;

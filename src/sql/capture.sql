@@ -3,7 +3,8 @@
 CREATE FUNCTION replicate.set_capture_paused(pause boolean) RETURNS void
 LANGUAGE sql
 BEGIN ATOMIC
-    SELECT replicate.restart_capture() FROM replicate.capture_settings WHERE paused <> pause;
+    SELECT replicate.restart_capture(publisher) FROM replicate.capture_settings, replicate.capture_state
+     WHERE paused <> pause;
     SELECT replicate.log_event(NULL, CASE WHEN pause THEN 'capture paused' ELSE 'capture resumed' END)
       FROM replicate.capture_settings WHERE paused <> pause;
     UPDATE replicate.capture_settings SET paused = pause;
@@ -30,6 +31,7 @@ LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
            epoch = greatest(epoch + 1, extract(epoch FROM clock_timestamp()) * 1000000);
     SELECT replicate.log_event(NULL, 'adopted', replicate.server_identity());
     SELECT replicate.restart_agent(id) FROM replicate.subscription_settings;
+    SELECT replicate.restart_capture(id) FROM replicate.publisher_settings;
 $$;
 COMMENT ON FUNCTION replicate.adopt IS
     'Declares this server the publisher after a restore, move or failover, and fences off the last.';

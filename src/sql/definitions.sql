@@ -131,7 +131,7 @@ LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp SET IntervalStyle = po
                           WHERE publication_id = p.id AND replicate.qualified_name(relid) IS NOT NULL),
         'is_replaced', EXISTS (SELECT FROM replicate.fences WHERE publication_id = p.id AND state = 'replaced'),
         'epoch', epoch)
-      FROM replicate.active_publications v, replicate.capture_settings WHERE v.publication = p.name
+      FROM replicate.active_publications v, replicate.capture_settings WHERE v.publication = p.name AND v.publisher IS NULL
 $$;
 
 -- Inserts those fields that the table has columns for, and returns the row's id.
@@ -364,6 +364,7 @@ DECLARE
     s record;
 BEGIN
     PERFORM replicate.require_lone_call('prepare_upgrade');
+    PERFORM replicate.require_no_distribution('prepare_upgrade()');
     PERFORM replicate.require_no_switchover();
     FOR s IN SELECT * FROM replicate.delivery_state
               WHERE id NOT IN (SELECT subscription FROM replicate.due_refreshes) ORDER BY name

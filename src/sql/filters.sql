@@ -31,11 +31,20 @@ BEGIN
 END
 $$;
 
+CREATE FUNCTION replicate.check_all_parameters(publication int, parameters text) RETURNS void
+LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
+    SELECT count(replicate.check_parameters(relid, version, parameters)::text) FROM replicate.published
+     WHERE publication_id = publication AND replicate.has_parameters((options).filter)
+$$;
+
+-- A remote publisher is asked only if it has to be.
 CREATE FUNCTION replicate.require_parameters(subscription int) RETURNS void
 LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
-    SELECT count(replicate.check_parameters(relid, version, s.parameters::text)::text)
-      FROM replicate.subscription_settings s JOIN replicate.published p USING (publication_id)
-     WHERE s.id = subscription AND replicate.has_parameters((options).filter)
+    SELECT replicate.ask_publication(publication_id, 'SELECT replicate.check_all_parameters($1::int, $2)',
+                                     ARRAY[parameters::text])
+      FROM replicate.subscription_settings s
+     WHERE id = subscription AND (replicate.publisher_of(publication_id) = 0 OR EXISTS (
+               SELECT FROM replicate.remote_articles WHERE publication_id = s.publication_id AND has_parameters))
 $$;
 
 CREATE FUNCTION replicate.has_parameters(filter text) RETURNS boolean LANGUAGE sql STABLE

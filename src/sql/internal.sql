@@ -9,8 +9,8 @@ LANGUAGE c STABLE AS 'MODULE_PATHNAME', 'replicate_caller';
 CREATE FUNCTION replicate.server_identity() RETURNS text
 LANGUAGE c STABLE AS 'MODULE_PATHNAME', 'replicate_server_identity';
 
-CREATE FUNCTION replicate.restart_capture() RETURNS void
-LANGUAGE c AS 'MODULE_PATHNAME', 'replicate_restart_capture';
+CREATE FUNCTION replicate.restart_capture(publisher int DEFAULT 0) RETURNS void
+LANGUAGE c STRICT AS 'MODULE_PATHNAME', 'replicate_restart_capture';
 
 CREATE FUNCTION replicate.restart_agent(subscription int) RETURNS void
 LANGUAGE c STRICT AS 'MODULE_PATHNAME', 'replicate_restart_agent';
@@ -34,7 +34,7 @@ CREATE FUNCTION replicate.await_sync(subscription int, deadline timestamptz) RET
 LANGUAGE c STRICT AS 'MODULE_PATHNAME', 'replicate_await_sync';
 
 CREATE FUNCTION replicate.take_trusted_cut(
-    tables oid[], waits boolean, OUT head pg_lsn, OUT lsn pg_lsn, OUT snapshot text)
+    tables oid[], waits boolean, publisher int, OUT head pg_lsn, OUT lsn pg_lsn, OUT snapshot text)
 LANGUAGE c STRICT AS 'MODULE_PATHNAME', 'replicate_take_trusted_cut';
 
 CREATE FUNCTION replicate.worker_report(
@@ -135,6 +135,12 @@ SELECT w.* FROM replicate.capture_settings,
         UNION ALL
         SELECT 'capture', id FROM replicate.publisher_settings, replicate.capture_settings WHERE NOT paused) w
  WHERE identity = replicate.server_identity();
+
+-- For the manager.  A remote distributor needs the slot, whatever is published.
+CREATE VIEW replicate.duties AS
+SELECT EXISTS (SELECT FROM replicate.offered_publications) AS has_publications,
+       EXISTS (SELECT FROM replicate.capture_settings WHERE distributor IS NOT NULL)
+       OR EXISTS (SELECT FROM replicate.publication_settings WHERE kind <> 'snapshot') AS needs_slot;
 
 CREATE VIEW replicate.agent_settings WITH (security_invoker) AS
 SELECT s.id, s.name, token, publisher, source_id, dsn, needs_password, epoch, loader_token,

@@ -53,3 +53,16 @@ LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
      WHERE publisher <> 0 AND NOT replicate.caller_is_superuser()
 $$;
 
+-- asked_columns are those that a filter reads, if only the remote publisher can evaluate it.
+CREATE FUNCTION replicate.options_of_version(source int, version bigint)
+RETURNS TABLE (target text, scope text, columns int2[], filter text, owner oid, join_parent oid,
+               on_insert text, on_update text, on_delete text, asked_columns int2[])
+LANGUAGE sql STABLE
+BEGIN ATOMIC
+    SELECT (o).target, (o).scope, (o).columns, (o).filter, (o).owner, (o).join_parent, (o).on_insert,
+           (o).on_update, (o).on_delete, asked
+      FROM (SELECT options, NULL FROM replicate.article_versions WHERE source = 0 AND id = version
+            UNION ALL
+            SELECT options, asked_columns FROM replicate.remote_versions
+             WHERE (publisher, id) = (source, version)) v(o, asked);
+END;

@@ -8,6 +8,16 @@ BEGIN ATOMIC
     SELECT replicate.restart_agent(0);
 END;
 
+-- A copy that has nobody to act on needs no adopt().
+CREATE FUNCTION replicate.take_identity() RETURNS void
+LANGUAGE sql
+BEGIN ATOMIC
+    UPDATE replicate.capture_settings SET identity = replicate.server_identity()
+     WHERE NOT EXISTS (SELECT FROM replicate.subscription_settings)
+       AND NOT EXISTS (SELECT FROM replicate.dropped_subscriptions)
+       AND NOT EXISTS (SELECT FROM replicate.publisher_settings) AND distributor IS NULL;
+END;
+
 CREATE FUNCTION replicate.find_publication(name text) RETURNS replicate.publication_settings
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
@@ -20,6 +30,40 @@ BEGIN
                                'The publications are listed in replicate.publications.');
     END IF;
     RETURN publication;
+END
+$$;
+
+-- The same among those of remote publishers too.  Without a publisher's name, this database's come first.
+CREATE FUNCTION replicate.find_offer(name text, publisher text) RETURNS replicate.offered_publications
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+#variable_conflict use_variable
+DECLARE
+    source int := CASE WHEN publisher IS NOT NULL THEN (replicate.find_publisher(publisher)).id END;
+    offers replicate.offered_publications[];
+BEGIN
+    FOR attempt IN 1..2 LOOP
+        offers := ARRAY(SELECT p FROM replicate.offered_publications p
+                         WHERE p.name = name AND NOT is_dropped AND (p.publisher = source OR source IS NULL)
+                         ORDER BY p.publisher);
+        EXIT WHEN cardinality(offers) > 0 OR attempt = 2;
+        PERFORM replicate.try_refresh_offers(id) FROM replicate.publisher_settings
+          WHERE id = source OR source IS NULL;
+    END LOOP;
+
+    IF cardinality(offers) = 0 THEN
+        PERFORM replicate.refuse_dormant('publication', name);
+        PERFORM replicate.fail('undefined_object', format('publication "%s" does not exist', name),
+                               'The publications are listed in replicate.publications.');
+    ELSIF cardinality(offers) > 1 AND offers[1].publisher <> 0 THEN
+        PERFORM replicate.fail('ambiguous_parameter', format('several publishers have a publication "%s"', name),
+                               format('Name one, as in publisher => %L.', offers[1].publisher_name));
+    ELSIF offers[1].publisher = 0 AND replicate.is_distributed() THEN
+        PERFORM replicate.fail('object_not_in_prerequisite_state',
+                               format('publication "%s" has a remote distributor', name),
+                               format('Call this there: %s.', distributor))
+           FROM replicate.capture_settings;
+    END IF;
+    RETURN offers[1];
 END
 $$;
 
@@ -102,9 +146,7 @@ BEGIN
         PERFORM replicate.fail('duplicate_object', format('publication "%s" already exists', name),
                                'Choose another name, or drop it first.');
     END IF;
-    UPDATE replicate.capture_settings SET identity = replicate.server_identity()
-     WHERE NOT EXISTS (SELECT FROM replicate.subscription_settings)
-       AND NOT EXISTS (SELECT FROM replicate.dropped_subscriptions);
+    PERFORM replicate.take_identity();
 
     INSERT INTO replicate.publication_settings (name, kind, whole_database, schemas, tables)
     VALUES (name, kind, tables IS NULL AND schemas IS NULL,
@@ -140,13 +182,18 @@ COMMENT ON FUNCTION replicate.drop_publication IS
 
 CREATE FUNCTION replicate.alter_publication(
     name text, replicate_ddl boolean DEFAULT NULL, min_retention interval DEFAULT NULL,
-    max_retention interval DEFAULT NULL, sync_with_backup boolean DEFAULT NULL)
+    max_retention interval DEFAULT NULL, sync_with_backup boolean DEFAULT NULL, publisher text DEFAULT NULL)
 RETURNS void
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 #variable_conflict use_variable
 DECLARE
     publication int;
 BEGIN
+    IF publisher IS NOT NULL OR NOT EXISTS (SELECT FROM replicate.publication_settings p WHERE p.name = name) THEN
+        PERFORM replicate.alter_offer(replicate.find_offer(name, publisher), replicate_ddl, min_retention,
+                                      max_retention, sync_with_backup);
+        RETURN;
+    END IF;
     PERFORM replicate.begin_administration();
     publication := (replicate.find_publication(name)).id;
     PERFORM replicate.fail('invalid_parameter_value',

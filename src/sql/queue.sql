@@ -1,7 +1,9 @@
--- The distribution queue: a ring of segment tables, of which one is written at a time.
+-- A publisher's distribution queue: a ring of segment tables, of which one is written at a time.
 
 CREATE TABLE replicate.queue_segments (
-    number       int PRIMARY KEY,
+    number int PRIMARY KEY,
+    publisher int GENERATED ALWAYS AS (number / 8) STORED,
+    place int GENERATED ALWAYS AS (number % 8) STORED,
     state        text NOT NULL DEFAULT 'empty' CHECK (state IN ('empty', 'open', 'sealed')),
     -- A subscriber at this position needs nothing in the segment.  NULL while the segment is
     -- open, or holds pieces of a transaction that is still running.
@@ -11,9 +13,10 @@ CREATE TABLE replicate.queue_segments (
 );
 
 -- The ring's size and the order of the columns are known to queue/store.c.
-DO $$
+CREATE FUNCTION replicate.create_queue(publisher int) RETURNS void
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
-    FOR segment IN 0..7 LOOP
+    FOR segment IN 8 * publisher .. 8 * publisher + 7 LOOP
         EXECUTE format('CREATE TABLE replicate.queue_%s (
             stream      bigint,
             ordinal     bigint,
@@ -30,15 +33,20 @@ BEGIN
                 autovacuum_analyze_threshold = 2147483647)', segment);
         -- The payload is compressed already.
         EXECUTE format('ALTER TABLE replicate.queue_%s ALTER payload SET STORAGE EXTERNAL', segment);
+        EXECUTE format('ALTER TABLE replicate.queue_%s ENABLE ROW LEVEL SECURITY', segment);
+        IF publisher <> 0 THEN
+            EXECUTE format('ALTER EXTENSION replicate ADD TABLE replicate.queue_%s', segment);
+        END IF;
         INSERT INTO replicate.queue_segments (number) VALUES (segment);
     END LOOP;
 END
 $$;
+SELECT replicate.create_queue(0);
 ANALYZE replicate.queue_segments;
 
 CREATE FUNCTION replicate.segment_size(number int) RETURNS bigint
 LANGUAGE sql SET search_path = pg_catalog, pg_temp
-RETURN pg_total_relation_size(format('replicate.queue_%s', number)::regclass);
+RETURN pg_total_relation_size(to_regclass('replicate.queue_' || number));
 
 -- NULL if there is no limit.
 CREATE FUNCTION replicate.max_queue_size() RETURNS bigint
@@ -49,18 +57,18 @@ CREATE FUNCTION replicate.history_size() RETURNS bigint
 LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp
 RETURN least(pg_size_bytes(current_setting('replicate.queue_history_size')), replicate.max_queue_size() / 2);
 
-CREATE FUNCTION replicate.queue_head() RETURNS pg_lsn
-LANGUAGE c AS 'MODULE_PATHNAME', 'replicate_queue_head';
+CREATE FUNCTION replicate.queue_head(publisher int DEFAULT 0) RETURNS pg_lsn
+LANGUAGE c STRICT AS 'MODULE_PATHNAME', 'replicate_queue_head';
 
-CREATE FUNCTION replicate.queue_continues(after pg_lsn) RETURNS boolean
+CREATE FUNCTION replicate.queue_continues(after pg_lsn, publisher int DEFAULT 0) RETURNS boolean
 LANGUAGE c STRICT AS 'MODULE_PATHNAME', 'replicate_queue_continues';
 
-CREATE FUNCTION replicate.next_commit_time(after pg_lsn) RETURNS timestamptz
+CREATE FUNCTION replicate.next_commit_time(after pg_lsn, publisher int) RETURNS timestamptz
 LANGUAGE c STRICT AS 'MODULE_PATHNAME', 'replicate_next_commit_time';
 
--- Returns the segment to write: the open one, or a fresh one if that is full.  is_full says that
+-- Returns the place to write: the open one, or a fresh one if that is full.  is_full says that
 -- the ring has no fresh one yet.
-CREATE FUNCTION replicate.rotate_queue(OUT segment int, OUT is_full boolean)
+CREATE FUNCTION replicate.rotate_queue(source int, OUT segment int, OUT is_full boolean)
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     smallest_limit CONSTANT bigint := 1024 * 1024;
@@ -68,22 +76,22 @@ DECLARE
     size_limit bigint := greatest(replicate.history_size() / 4, smallest_limit);
     fresh int;
 BEGIN
-    SELECT number, replicate.segment_size(number) INTO segment, size
-      FROM replicate.queue_segments WHERE state = 'open';
+    SELECT place, replicate.segment_size(number) INTO segment, size
+      FROM replicate.queue_segments WHERE (publisher, state) = (source, 'open');
     is_full := segment IS NULL OR size >= size_limit;
     IF NOT is_full THEN
         RETURN;
     END IF;
 
-    SELECT min(number) INTO fresh FROM replicate.queue_segments WHERE state = 'empty';
+    SELECT min(place) INTO fresh FROM replicate.queue_segments WHERE (publisher, state) = (source, 'empty');
     -- Segments grow with a backlog, so that the ring lasts.
     IF fresh IS NULL OR size < (SELECT sum(replicate.segment_size(number))
                                   FROM replicate.queue_segments
-                                 WHERE state = 'sealed') - replicate.history_size() THEN
+                                 WHERE (publisher, state) = (source, 'sealed')) - replicate.history_size() THEN
         RETURN;
     END IF;
-    UPDATE replicate.queue_segments SET state = 'sealed' WHERE number = segment;
-    UPDATE replicate.queue_segments SET state = 'open' WHERE number = fresh;
+    UPDATE replicate.queue_segments SET state = 'sealed' WHERE (publisher, place) = (source, segment);
+    UPDATE replicate.queue_segments SET state = 'open' WHERE (publisher, place) = (source, fresh);
     segment := fresh;
     is_full := false;
 END
@@ -98,12 +106,37 @@ BEGIN
 END
 $$;
 
--- Forgets all that was captured, once nothing is published.
-CREATE FUNCTION replicate.reset_queue() RETURNS void
+-- Forgets all that was captured.
+CREATE FUNCTION replicate.reset_queue(source int) RETURNS void
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
-    PERFORM replicate.empty_segment(number) FROM replicate.queue_segments WHERE state <> 'empty';
+    PERFORM replicate.empty_segment(number) FROM replicate.queue_segments
+      WHERE publisher = source AND state <> 'empty';
     UPDATE replicate.capture_state SET watermark = NULL, last_gap = NULL, last_error = NULL, hint = NULL
-     WHERE num_nonnulls(watermark, last_error) > 0;
+     WHERE publisher = source AND num_nonnulls(watermark, last_error) > 0;
+END
+$$;
+
+CREATE FUNCTION replicate.drop_queue(source int) RETURNS void
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    segment int;
+BEGIN
+    FOR segment IN DELETE FROM replicate.queue_segments WHERE publisher = source RETURNING number LOOP
+        EXECUTE format('ALTER EXTENSION replicate DROP TABLE replicate.queue_%1$s;'
+                       ' DROP TABLE replicate.queue_%1$s', segment);
+    END LOOP;
+END
+$$;
+
+CREATE FUNCTION replicate.last_stream(source int) RETURNS bigint
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    last bigint;
+BEGIN
+    EXECUTE (SELECT format('SELECT greatest(%s)',
+                           string_agg(format('(SELECT max(stream) FROM replicate.queue_%s)', number), ', '))
+               FROM replicate.queue_segments WHERE publisher = source) INTO last;
+    RETURN last;
 END
 $$;

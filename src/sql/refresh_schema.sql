@@ -60,7 +60,7 @@ CREATE FUNCTION replicate.unless_there(object text, statement text) RETURNS text
              ELSE 'duplicate_table OR duplicate_object OR invalid_table_definition' END);
 
 -- The subscription's script, in which a partition's place is an object of its own.
-CREATE FUNCTION replicate.refresh_script(subscription int, server_version int)
+CREATE FUNCTION replicate.refresh_script(terms replicate.terms, server_version int)
 RETURNS TABLE (ordinal int, phase text, object text, guard text, statement text, role text, schemas text[],
                is_refresh boolean)
 LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
@@ -68,20 +68,18 @@ LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
            CASE WHEN parent IS NULL THEN object ELSE format('partition %s of %s', substr(object, 7), parent) END,
            guard, statement, role, s.schemas,
            object LIKE 'materialized view %' AND statement ~ '^(DO .*)?REFRESH MATERIALIZED'
-      FROM replicate.subscription_settings, replicate.script_articles(publication_id, server_version) s,
+      FROM replicate.script_articles(terms.publication, server_version) s,
            substring(CASE WHEN object LIKE 'table %' THEN statement END
                      FROM '^ALTER TABLE ((?:"[^"]*"|[^" ])+) ATTACH PARTITION ') parent
-     WHERE id = subscription AND (init <> 'nosync' OR EXISTS (
-               SELECT FROM replicate.agent_articles a
-                WHERE a.subscription = refresh_script.subscription AND a.init <> 'nosync'))
+     WHERE terms.init <> 'nosync' OR EXISTS (SELECT FROM replicate.articles_under(terms) WHERE init <> 'nosync')
 $$;
 
-CREATE FUNCTION replicate.baseline_tables(subscription int) RETURNS SETOF replicate.baseline_table
+CREATE FUNCTION replicate.baseline_tables(terms replicate.terms) RETURNS SETOF replicate.baseline_table
 LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
     SELECT relid, layout - '{indexes,constraints}'::text[] || jsonb_build_object(
                'row_security', relrowsecurity AND NOT is_copy, 'forces_row_security', relforcerowsecurity AND NOT is_copy),
            is_ours, is_exact, height
-      FROM replicate.subscriber_layouts(subscription) JOIN pg_class ON oid = relid
+      FROM replicate.subscriber_layouts(terms) JOIN pg_class ON oid = relid
 $$;
 
 /*
@@ -163,18 +161,18 @@ $$;
  * keys whenever a key has, as they would be in the way.  A table that has only left the publication
  * stays, with its parts.
  */
-CREATE FUNCTION replicate.refresh_steps(subscription int, server_version int, follows boolean, baseline jsonb)
+CREATE FUNCTION replicate.refresh_steps(terms replicate.terms, server_version int, follows boolean, baseline jsonb)
 RETURNS TABLE (ordinal bigint, phase text, object text, guard text, statement text, role text, schemas text[],
                is_refresh boolean)
 LANGUAGE sql SET search_path = pg_catalog, pg_temp SET lock_timeout = '500ms' SET jit = off AS $$
     WITH script AS MATERIALIZED (
-        SELECT * FROM replicate.refresh_script(subscription, server_version)
+        SELECT * FROM replicate.refresh_script(terms, server_version)
     ), known AS (
-        SELECT baseline -> 'tables' AS tables, CASE WHEN init <> 'nosync' THEN baseline -> 'objects' END AS objects
-          FROM replicate.subscription_settings
-         WHERE id = subscription AND follows AND baseline ->> 'origin' = replicate.baseline_origin()
+        SELECT baseline -> 'tables' AS tables,
+               CASE WHEN terms.init <> 'nosync' THEN baseline -> 'objects' END AS objects
+         WHERE follows AND baseline ->> 'origin' = replicate.baseline_origin()
     ), new_tables AS MATERIALIZED (
-        SELECT t AS new, relid FROM replicate.baseline_tables(subscription) t
+        SELECT t AS new, relid FROM replicate.baseline_tables(terms) t
     ), tables AS MATERIALIZED (
         SELECT relid, old, new, new_tables.relid IS NULL AND EXISTS (SELECT FROM pg_class WHERE oid = old.relid) AS has_left
           FROM jsonb_populate_recordset(NULL::replicate.baseline_table, (SELECT tables FROM known)) old

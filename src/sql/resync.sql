@@ -70,7 +70,7 @@ BEGIN
         condition, path)
       WHERE subscription IS NULL;
     FOR s IN
-        SELECT id, name, stopped AND error_code = '72002' AS is_rewound,
+        SELECT id, name, publication_id, stopped AND error_code = '72002' AS is_rewound,
                -- What only the subscriber has is discarded only for a call that names it.
                stopped AND NOT paused AND (error_code <> '72002' OR subscription IS NOT NULL) AS is_stopped,
                ARRAY(SELECT k.id FROM replicate.skip_log k WHERE k.subscription_id = st.id) AS skips,
@@ -97,7 +97,7 @@ BEGIN
                                           condition IS NULL AND (NOT backwards OR overwrite AND remove));
         END IF;
         RETURN QUERY
-            SELECT relid::regclass::text, CASE WHEN backwards THEN extra ELSE missing END,
+            SELECT replicate.table_name(s.publication_id, relid), CASE WHEN backwards THEN extra ELSE missing END,
                    CASE WHEN overwrite OR NOT backwards THEN different ELSE 0 END,
                    CASE WHEN NOT backwards THEN extra WHEN remove THEN missing ELSE 0 END, s.name
               FROM unnest(results);

@@ -119,27 +119,33 @@ BEGIN
 END
 $$;
 
+CREATE FUNCTION replicate.finish_retrieval(written oid[]) RETURNS void
+LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
+    SELECT replicate.lock_constrained(written);
+    SELECT replicate.require_deferrable_keys(written);
+    SELECT replicate.require_foreign_keys(written);
+    SELECT replicate.advance_sequences(written);
+$$;
+
 CREATE FUNCTION replicate.resync_publisher(
     subscription int, tables oid[], condition text, search_path text, overwrite boolean, remove boolean)
 RETURNS SETOF replicate.table_counts
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
+    publisher int := (SELECT replicate.publisher_of(publication_id) FROM replicate.subscription_settings
+                       WHERE id = subscription);
     results replicate.table_counts[];
-    written oid[];
 BEGIN
     PERFORM replicate.fail('feature_not_supported', 'rows can be brought back only under READ COMMITTED',
                            'Their constraints are checked against all that has committed.')
       WHERE current_setting('transaction_isolation') NOT LIKE 'read %committed';
     PERFORM replicate.require_rights(tables, privilege)
        FROM (VALUES ('INSERT', true), ('UPDATE', overwrite), ('DELETE', remove)) v(privilege, is_needed)
-      WHERE is_needed;
+      WHERE is_needed AND publisher = 0;
     results := ARRAY(SELECT r FROM replicate.retrieve_tables(subscription, tables, condition, search_path,
                                                              overwrite, remove) r);
-    written := ARRAY(SELECT relid FROM unnest(results) WHERE missing + extra + different > 0);
-    PERFORM replicate.lock_constrained(written);
-    PERFORM replicate.require_deferrable_keys(written);
-    PERFORM replicate.require_foreign_keys(written);
-    PERFORM replicate.advance_sequences(written);
+    PERFORM replicate.ask_publisher(publisher, 'SELECT replicate.finish_retrieval($1::oid[])', ARRAY[ARRAY(
+        SELECT relid FROM unnest(results) WHERE missing + extra + different > 0)::text], writes => true);
     RETURN QUERY SELECT * FROM unnest(results);
 END
 $$;

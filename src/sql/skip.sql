@@ -15,7 +15,7 @@ CREATE FUNCTION replicate.mend_skipped(
 RETURNS SETOF replicate.table_counts
 LANGUAGE c AS 'MODULE_PATHNAME', 'replicate_mend_skipped';
 
-CREATE FUNCTION replicate.read_ddl(publication int, lsn pg_lsn) RETURNS SETOF text
+CREATE FUNCTION replicate.read_ddl(publication int, lsn pg_lsn, publisher int) RETURNS SETOF text
     LANGUAGE c STRICT AS 'MODULE_PATHNAME', 'replicate_read_ddl';
 
 -- DDL can be left out if the subscriber has its effect anyway, or no pending row relies on that.
@@ -33,9 +33,10 @@ BEGIN
               FROM replicate.pending_transactions(s.name) t, jsonb_object_keys(t.tables) name
              WHERE t.lsn > lsn OR t.lsn = lsn AND name <> ALL (skipped) GROUP BY name)
         SELECT DISTINCT q.what, q.lacks, later.*
-          FROM replicate.read_ddl(s.publication_id, lsn) record,
+          FROM replicate.offered_publications p, replicate.read_ddl(p.source_id, lsn, p.publisher) record,
                jsonb_populate_recordset(NULL::replicate.ddl_requirement, record::jsonb -> 'requirements') q
           JOIN later ON later.name = ANY (q.names)
+         WHERE p.id = s.publication_id
     LOOP
         IF replicate.ask_subscriber(s.dsn, s.needs_password, format('SELECT %s AS lacks', r.lacks))::jsonb
            -> 'lacks'
@@ -94,7 +95,8 @@ BEGIN
               WHERE k.subscription_id = target AND k.lsn = lsn LIMIT 1));
     END IF;
     PERFORM replicate.require_undelivered(lsn, applied_lsn) FROM replicate.delivery_state WHERE id = target;
-    chosen := replicate.choose_touched(touched, tables, search_path);
+    chosen := replicate.choose_touched(replicate.publisher_of(publication_id), touched, tables, search_path)
+                FROM replicate.subscription_settings WHERE id = target;
     IF chosen = '{}' THEN
         PERFORM replicate.fail('invalid_parameter_value', 'no table is named',
                                'Leave tables out to skip them all.');
@@ -125,7 +127,7 @@ LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
         UPDATE replicate.skip_log k SET applied_at = clock_timestamp()
           FROM replicate.delivery_state d
          WHERE k.id = ANY (skips) AND d.id = subscription AND k.applied_at IS NULL AND k.lsn <= d.applied_lsn
-           AND NOT EXISTS (SELECT FROM replicate.publication_tables
+           AND NOT EXISTS (SELECT FROM replicate.offered_tables
                             WHERE publication_id = d.publication_id AND relid::oid = ANY (k.relids)
                               AND relid::oid <> ALL (mended))
         RETURNING d.name, k.lsn)
@@ -151,15 +153,17 @@ BEGIN
             format('subscription "%s" has no open skip of transaction %s', subscription, lsn),
             'The skips are listed in replicate.skipped_transactions.');
     END IF;
+    PERFORM replicate.require_publisher_rights(replicate.publisher_of(s.publication_id));
     PERFORM replicate.lock_direction(s.id, backwards => false);
     FOREACH skip IN ARRAY skips LOOP
-        tables := replicate.choose_tables(s.publication_id, skip.relids, '{}');
+        tables := replicate.ask_publication(
+            s.publication_id, $q$SELECT replicate.choose_tables($1::int, $2::oid[], '{}')$q$, ARRAY[skip.relids::text]);
         results := results || ARRAY(
             SELECT r FROM replicate.mend_skipped(s.id, tables, NULL, NULL, batch_size, skip.lsn) r);
 
         -- Children may have come or gone with the skipped rows.
-        tables := replicate.choose_tables(
-            s.publication_id, ARRAY(SELECT replicate.join_family(s.publication_id, tables)), '{}');
+        tables := replicate.ask_publication(s.publication_id, $q$SELECT replicate.choose_tables(
+            $1::int, ARRAY(SELECT replicate.join_family($1::int, $2::oid[])), '{}')$q$, ARRAY[tables::text]);
         results := results || ARRAY(
             SELECT r FROM replicate.mend_tables(s.id, tables, NULL, NULL, batch_size, false) r
              WHERE tables <> '{}');
@@ -168,7 +172,8 @@ BEGIN
                                   ARRAY(SELECT relid FROM unnest(results)));
     PERFORM replicate.reduce_drift(s.id, results, false);
     RETURN QUERY
-        SELECT relid::regclass::text, sum(missing)::bigint, sum(different)::bigint, sum(extra)::bigint
+        SELECT replicate.table_name(s.publication_id, relid), sum(missing)::bigint,
+               sum(different)::bigint, sum(extra)::bigint
           FROM unnest(results) GROUP BY 1 ORDER BY 1;
 END
 $$;

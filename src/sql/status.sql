@@ -15,32 +15,40 @@ CREATE VIEW replicate.worker_troubles (trouble, problem, hint) AS
 VALUES ('starved', 'no background worker is free', 'Raise max_worker_processes and restart the server.'),
        ('failing', 'a background worker keeps exiting', 'The server log has the cause.');
 
--- The planner must know that this is one row, or its estimates make it compile the views below.
+-- The planner must know that these are few rows, or its estimates make it compile the views below.
 CREATE VIEW replicate.capture_health AS
-SELECT CASE WHEN paused THEN 'paused'
-            WHEN NOT EXISTS (SELECT FROM replicate.publication_settings WHERE kind <> 'snapshot') THEN 'idle'
+SELECT s.publisher,
+       CASE WHEN paused THEN 'paused'
+            WHEN s.publisher = 0 AND NOT needs_slot THEN 'idle'
             WHEN NOT replicate.is_preloaded() THEN 'stopped'
-            WHEN coalesce(s.last_error, t.problem) IS NOT NULL THEN 'retrying'
+            WHEN coalesce(s.last_error, t.problem, absence) IS NOT NULL THEN 'retrying'
             WHEN w.pid IS NULL OR w.caught_up_at IS NULL THEN 'starting'
             ELSE 'capturing' END AS state,
        greatest(w.lsn, s.watermark) AS captured_lsn,
        CASE WHEN w.is_behind THEN w.caught_up_at END AS behind_since,
-       coalesce(s.last_error, t.problem) AS last_error, coalesce(s.hint, t.hint) AS hint
-  FROM replicate.capture_settings, replicate.capture_state s,
-       replicate.worker_report(0, 0) w LEFT JOIN replicate.worker_troubles t USING (trouble)
- LIMIT 1;
+       coalesce(absence, s.last_error, t.problem) AS last_error,
+       CASE WHEN absence IS NULL THEN coalesce(s.hint, t.hint)
+            ELSE 'WAL is kept for it. If it is gone for good, run: SELECT replicate.drop_distributor();' END AS hint
+  FROM (SELECT * FROM replicate.capture_settings, replicate.duties LIMIT 1) c, replicate.capture_state s,
+       replicate.worker_report(0, s.publisher) w LEFT JOIN replicate.worker_troubles t USING (trouble),
+       LATERAL (SELECT CASE WHEN s.publisher = 0 AND w.pid IS NULL AND NOT paused
+                            THEN 'the distributor is not connected: ' || distributor END) a(absence);
 
 CREATE VIEW replicate.capture_status AS
 SELECT h.state, slot.slot_name, h.captured_lsn,
        CASE WHEN NOT pg_is_in_recovery() THEN (pg_current_wal_lsn() - slot.restart_lsn)::bigint END
            AS retained_wal,
-       (SELECT sum(replicate.segment_size(number))::bigint FROM replicate.queue_segments) AS queue_size,
+       (SELECT sum(replicate.segment_size(number))::bigint FROM replicate.queue_segments q
+         WHERE q.publisher = h.publisher) AS queue_size,
        h.last_error,
-       CASE WHEN h.state = 'paused' THEN 'SELECT replicate.resume_capture();' ELSE h.hint END AS hint
-  FROM replicate.capture_health h
-  LEFT JOIN pg_catalog.pg_replication_slots slot ON slot.slot_name = replicate.slot_name()
- LIMIT 1;
-COMMENT ON VIEW replicate.capture_status IS 'The state of this database''s log reader and queue.';
+       CASE WHEN h.state = 'paused' THEN 'SELECT replicate.resume_capture();' ELSE h.hint END AS hint,
+       p.name AS publisher
+  FROM replicate.capture_health h LEFT JOIN replicate.publisher_settings p ON p.id = h.publisher
+  LEFT JOIN LATERAL (SELECT * FROM pg_catalog.pg_replication_slots
+                      WHERE h.publisher = 0 AND slot_name = replicate.slot_name() LIMIT 1) slot ON true
+ WHERE h.publisher <> 0 OR NOT EXISTS (SELECT FROM replicate.publisher_settings)
+    OR EXISTS (SELECT FROM replicate.publication_settings);
+COMMENT ON VIEW replicate.capture_status IS 'The state of the log reader and the queue, for each publisher.';
 
 CREATE VIEW replicate.expiry_notices AS
 SELECT id, name, expired_at IS NOT NULL AS is_expired,
@@ -52,7 +60,7 @@ SELECT id, name, expired_at IS NOT NULL AS is_expired,
 
 -- The first fault in the order of what must be mended first.
 CREATE VIEW replicate.delivery_state AS
-SELECT id, s.name, s.publication_id, s.apply_delay, r.is_ready, st.refreshed_at,
+SELECT id, s.name, s.publication_id, p.publisher, p.source_id, s.apply_delay, r.is_ready, st.refreshed_at,
        s.paused AND fault.state <> 'stopped' AS is_paused,
        coalesce(fault.state, CASE WHEN r.is_ready THEN 'replicating' WHEN st.mend_cause IS NULL THEN 'initializing'
                                   ELSE 'resyncing' END) AS state,
@@ -85,16 +93,22 @@ SELECT id, s.name, s.publication_id, s.apply_delay, r.is_ready, st.refreshed_at,
        fault.problem AS last_error, st.error_code, st.error_lsn, st.error_table, st.error_key, fault.advice,
        coalesce(fault.command, CASE WHEN c.state = 'paused' THEN 'SELECT replicate.resume_capture();' END) AS command
   FROM replicate.subscription_settings s JOIN replicate.subscription_state st USING (id)
- LEFT JOIN replicate.due_refreshes refresh ON refresh.subscription = id
-  LEFT JOIN replicate.capture_health c ON refresh.subscription IS NULL
+ CROSS JOIN LATERAL (SELECT publisher, source_id, o.name AS publication, is_dropped
+                       FROM replicate.offered_publications o WHERE o.id = s.publication_id LIMIT 1) p
+  LEFT JOIN replicate.due_refreshes refresh ON refresh.subscription = id
+  LEFT JOIN replicate.capture_health c ON refresh.subscription IS NULL AND c.publisher = p.publisher
   LEFT JOIN replicate.expiry_notices expiry USING (id)
- CROSS JOIN LATERAL replicate.worker_report(id, 0) w
+ CROSS JOIN LATERAL replicate.worker_report(id, p.publisher) w
  CROSS JOIN LATERAL (SELECT (st.ready_stamp >= replicate.articles_stamp(s.publication_id)) IS TRUE
                      OFFSET 0) r(is_ready)
   LEFT JOIN LATERAL (
        SELECT 1, 'stopped', problem, advice, command FROM replicate.server_fault
-       UNION ALL
-       SELECT 2, 'stopped', st.last_error, coalesce(st.hint, CASE WHEN st.command LIKE '%replicate.resume%'
+        UNION ALL
+        SELECT 1, 'stopped', format('publication "%s" has been dropped on its publisher', p.publication), NULL,
+               format('SELECT replicate.drop_subscription(%L);', s.name)
+         WHERE p.is_dropped
+        UNION ALL
+        SELECT 2, 'stopped', st.last_error, coalesce(st.hint, CASE WHEN st.command LIKE '%replicate.resume%'
                   THEN 'Remove the cause first.' ELSE 'This makes the subscriber equal to the publisher again.' END),
               st.command
         WHERE st.stopped
@@ -119,8 +133,8 @@ CREATE VIEW replicate.findings AS
 SELECT s.id, d.rows AS drift, k.count AS skipped, first.problem, first.advice, first.command
   FROM replicate.subscription_settings s
  CROSS JOIN LATERAL (
-       SELECT coalesce(sum(rows), 0)::bigint AS rows, array_agg(identity ORDER BY identity) AS tables
-         FROM replicate.table_drift, pg_identify_object('pg_class'::regclass, relid, 0)
+       SELECT coalesce(sum(rows), 0)::bigint AS rows, array_agg(t.name ORDER BY t.name) AS tables
+          FROM replicate.table_drift, replicate.table_name(s.publication_id, relid) t(name)
         WHERE subscription_id = s.id) d
  CROSS JOIN LATERAL (
        SELECT count(DISTINCT lsn), sum(commands) FROM replicate.skip_log
@@ -170,8 +184,8 @@ SELECT d.name AS subscription, p.name AS publication,
        f.drift, f.skipped, d.error_table,
        CASE WHEN replicate.may_see_error('') THEN d.error_key::jsonb END AS error_key, d.error_lsn, d.warning
   FROM replicate.delivery_state d JOIN replicate.findings f USING (id)
-  JOIN replicate.publication_settings p ON p.id = d.publication_id,
-       replicate.backlog_report(0, p.id, d.applied_lsn) b,
+  CROSS JOIN LATERAL (SELECT name FROM replicate.offered_publications WHERE id = d.publication_id LIMIT 1) p,
+       replicate.backlog_report(d.publisher, d.source_id, d.applied_lsn) b,
        LATERAL (SELECT b.transactions - count(*) FILTER (WHERE is_last_part),
                        b.commands - coalesce(sum(commands), 0)::bigint,
                        CASE WHEN b.transactions > count(*) FILTER (WHERE is_last_part) THEN b.oldest_commit END
@@ -186,8 +200,8 @@ SELECT s.name AS subscription, p.operation, p.phase, p.object,
   FROM (SELECT * FROM replicate.progress_report()
         UNION ALL
         SELECT id, 'delivery', 'applying a large transaction', delivering_until::text, NULL, NULL, commands_done,
-               (SELECT t.commands FROM replicate.backlog_report(0, publication_id, applied_lsn) t)
-                - (SELECT t.commands FROM replicate.backlog_report(0, publication_id, delivering_until) t), NULL
+               (SELECT t.commands FROM replicate.backlog_report(publisher, source_id, applied_lsn) t)
+                - (SELECT t.commands FROM replicate.backlog_report(publisher, source_id, delivering_until) t), NULL
           FROM replicate.delivery_state WHERE commands_done IS NOT NULL) p
   JOIN replicate.subscription_settings s ON s.id = p.subscription,
        LATERAL (SELECT least(coalesce(100 * rows_done / nullif(rows_total, 0),

@@ -42,22 +42,21 @@ LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
                'Publish each table only once to one database, or give it another target.')
       FROM replicate.subscription_settings s
       JOIN replicate.subscription_settings other ON other.address = s.address AND other.id <> s.id
-      JOIN replicate.published mine ON mine.publication_id = s.publication_id
-      JOIN replicate.published theirs ON theirs.publication_id = other.publication_id AND theirs.target = mine.target
+      CROSS JOIN replicate.offered_articles(s.publication_id) mine
+      JOIN replicate.offered_articles(other.publication_id) theirs ON theirs.target = mine.target
      WHERE s.id = subscription
 $$;
 
--- Raises an error unless the subscription's options fit its publication.
-CREATE FUNCTION replicate.require_suitable(subscription int) RETURNS void
+CREATE FUNCTION replicate.require_fitting_options(subscription int) RETURNS void
 LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
     SELECT replicate.fail('feature_not_supported',
                format('subscription "%s" cannot have both an apply_delay and a join filter', name),
                'Set apply_delay to 0, or filter the child tables by their own columns.')
       FROM replicate.subscription_settings
      WHERE id = subscription AND apply_delay IS NOT NULL
-       AND publication_id IN (SELECT publication_id FROM replicate.join_links);
+       AND publication_id IN (SELECT p.id FROM replicate.offered_publications p WHERE has_joins);
     SELECT replicate.fail('feature_not_supported', format('%s does not apply to a %s publication', option, p.kind), hint)
-      FROM replicate.subscription_settings s JOIN replicate.publication_settings p ON p.id = s.publication_id,
+      FROM replicate.subscription_settings s JOIN replicate.offered_publications p ON p.id = s.publication_id,
            LATERAL (VALUES ('schedule', schedule IS NOT NULL, 'snapshot'),
                            ('apply_delay', apply_delay IS NOT NULL, 'transactional'),
                            ('validate_every', validate_every IS NOT NULL, 'transactional'),
@@ -65,6 +64,12 @@ LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
                            ('on_conflict', on_conflict <> 'repair', 'transactional')) v(option, is_set, kind),
            format('Leave it out, or publish with kind => %L.', v.kind) hint
      WHERE s.id = subscription AND is_set AND v.kind <> p.kind;
+$$;
+
+-- Raises an error unless the subscription's options fit its publication.
+CREATE FUNCTION replicate.require_suitable(subscription int) RETURNS void
+LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
+    SELECT replicate.require_fitting_options(subscription);
     SELECT replicate.require_parameters(subscription);
 $$;
 
@@ -103,16 +108,14 @@ END
 $$;
 
 -- Trusting a subscriber needs a moment from which all changes are captured, and it must be now.
-CREATE FUNCTION replicate.trusted_cut(publication text, OUT head pg_lsn, OUT lsn pg_lsn, OUT snapshot text)
+CREATE FUNCTION replicate.trusted_cut(source int, OUT head pg_lsn, OUT lsn pg_lsn, OUT snapshot text)
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
-DECLARE
-    source int := (replicate.find_publication(publication)).id;
 BEGIN
     IF pg_current_xact_id_if_assigned() IS NULL OR NOT EXISTS (
            SELECT FROM replicate.publication_tables WHERE publication_id = source AND age(xmin) <= 0) THEN
         SELECT c.* INTO head, lsn, snapshot FROM replicate.take_trusted_cut(
-            ARRAY(SELECT relid::oid FROM replicate.publication_tables WHERE publication_id = source),
-            (SELECT NOT paused FROM replicate.capture_settings)) c;
+            ARRAY(SELECT relid FROM replicate.offered_tables WHERE publication_id = source),
+            (SELECT NOT paused FROM replicate.capture_settings), replicate.publisher_of(source)) c;
     END IF;
     IF head IS NULL THEN
         RAISE NOTICE 'the tables are being written or not yet captured, so the subscriber will be verified after all'
@@ -125,12 +128,12 @@ CREATE FUNCTION replicate.create_subscription(
     name text, publication text, dsn text, init text DEFAULT 'snapshot', verify boolean DEFAULT true,
     on_conflict text DEFAULT NULL, validate_every interval DEFAULT NULL, auto_resync boolean DEFAULT NULL,
     apply_delay interval DEFAULT NULL, parameters jsonb DEFAULT NULL,
-    schedule interval DEFAULT NULL, lsn pg_lsn DEFAULT NULL)
+    schedule interval DEFAULT NULL, lsn pg_lsn DEFAULT NULL, publisher text DEFAULT NULL)
 RETURNS void
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 #variable_conflict use_variable
 DECLARE
-    source replicate.publication_settings;
+    source replicate.offered_publications;
     subscription int;
     head pg_lsn;
     cut_lsn pg_lsn;
@@ -141,42 +144,44 @@ BEGIN
     PERFORM replicate.require_choice('init', init, 'snapshot', 'nosync', 'backup');
     PERFORM replicate.fail('invalid_parameter_value', 'lsn applies only to init => ''backup''', 'Leave it out.')
       WHERE lsn IS NOT NULL AND init <> 'backup';
+    source := replicate.find_offer(publication, publisher);
+    PERFORM replicate.refresh_offers(source.publisher) WHERE source.publisher <> 0;
     PERFORM replicate.fail('feature_not_supported',
                            'a snapshot publication has no queue for a backup to catch up from',
                            'Use init => ''nosync''.')
-      WHERE init = 'backup' AND (replicate.find_publication(publication)).kind = 'snapshot';
-    IF NOT verify AND (replicate.find_publication(publication)).kind = 'snapshot' THEN
+      WHERE init = 'backup' AND source.kind = 'snapshot';
+    IF NOT verify AND source.kind = 'snapshot' THEN
         PERFORM replicate.fail('invalid_parameter_value', 'a snapshot publication compares its subscribers at every refresh',
                                'Leave verify out.');
     ELSIF NOT verify AND init = 'nosync' THEN
-        SELECT * INTO head, cut_lsn, snapshot FROM replicate.trusted_cut(publication);
+        SELECT * INTO head, cut_lsn, snapshot FROM replicate.trusted_cut(source.id);
     ELSIF verify IS NOT TRUE THEN
         PERFORM replicate.fail('invalid_parameter_value', 'verify can be false only with init => ''nosync''',
                                'Leave it out.');
     END IF;
     PERFORM replicate.begin_administration();
-    source := replicate.find_publication(publication);
+    source := replicate.find_offer(publication, publisher);
     IF EXISTS (SELECT FROM replicate.subscription_settings s WHERE s.name = name) THEN
         PERFORM replicate.fail('duplicate_object', format('subscription "%s" already exists', name),
                                'Choose another name, or drop it first.');
     END IF;
     PERFORM replicate.require_publisher(more => 1);
     PERFORM replicate.require_original();
-    PERFORM replicate.require_readable(source);
+    PERFORM replicate.require_subscribable(source.id);
 
     INSERT INTO replicate.subscription_settings (name, publication_id, dsn, needs_password, init,
                 last_initial_article, trusted_head, trusted_lsn, trusted_snapshot)
     VALUES (name, source.id, coalesce(dsn, ''), NOT replicate.caller_is_superuser(),
             CASE WHEN head IS NULL THEN init ELSE 'trust' END,
-            (SELECT coalesce(max(id), 0) FROM replicate.publication_tables), head, cut_lsn, snapshot)
+            replicate.last_article(source.id), head, cut_lsn, snapshot)
     RETURNING id INTO subscription;
     INSERT INTO replicate.subscription_state (id) VALUES (subscription);
     PERFORM replicate.set_options(subscription, on_conflict, validate_every, auto_resync, apply_delay,
                                   parameters, schedule);
     PERFORM replicate.require_subscriber(dsn);
     -- A backup's tables are as they were, and the DDL since is yet to be delivered.
-    reached := replicate.check_subscription(subscription, coalesce(
-        (SELECT max(id) FROM replicate.publication_tables WHERE create_subscription.init = 'backup'), 0));
+    reached := replicate.check_subscription(
+        subscription, CASE WHEN init = 'backup' THEN replicate.last_article(source.id) ELSE 0 END);
     -- This reads schema replicate there, whose owner has only now been checked.
     PERFORM replicate.locate_backup(subscription, lsn) WHERE init = 'backup';
     UPDATE replicate.subscription_settings SET address = reached WHERE id = subscription;
@@ -202,9 +207,8 @@ BEGIN
     PERFORM replicate.set_options(subscription, on_conflict, validate_every, auto_resync, apply_delay,
                                   parameters, schedule);
     IF dsn IS NOT NULL THEN
-        PERFORM replicate.require_readable(p)
-           FROM replicate.publication_settings p JOIN replicate.subscription_settings s ON s.publication_id = p.id
-          WHERE s.id = subscription;
+        PERFORM replicate.require_subscribable(publication_id) FROM replicate.subscription_settings
+          WHERE id = subscription;
         PERFORM replicate.require_subscriber(dsn);
         UPDATE replicate.subscription_settings
            SET dsn = dsn, needs_password = NOT replicate.caller_is_superuser(), address = NULL
@@ -302,12 +306,14 @@ CREATE FUNCTION replicate.wait_for_sync(subscription text, timeout interval DEFA
 RETURNS void
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
-    id int := (replicate.find_subscription(subscription)).id;
+    s replicate.subscription_settings := replicate.find_subscription(subscription);
+    deadline timestamptz := replicate.deadline(timeout);
 BEGIN
-    IF EXISTS (SELECT FROM replicate.due_refreshes d WHERE d.subscription = id) THEN
-        PERFORM replicate.await_refresh(id, replicate.deadline(timeout));
+    IF EXISTS (SELECT FROM replicate.due_refreshes d WHERE d.subscription = s.id) THEN
+        PERFORM replicate.await_refresh(s.id, deadline);
     ELSE
-        PERFORM replicate.await_sync(id, replicate.deadline(timeout));
+        PERFORM replicate.await_publisher(s, deadline) WHERE replicate.publisher_of(s.publication_id) <> 0;
+        PERFORM replicate.await_sync(s.id, deadline);
     END IF;
 END
 $$;

@@ -60,15 +60,27 @@ BEGIN
 END
 $$;
 
+CREATE FUNCTION replicate.find_tables_to_check(
+    publication int, tables text[], exclude text[], search_path name[], among int[])
+RETURNS oid[]
+LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
+    SELECT replicate.choose_tables(
+        publication,
+        CASE WHEN tables IS NOT NULL THEN replicate.published_tables(among, tables, search_path) END,
+        replicate.published_tables(among, exclude, search_path))
+$$;
+
 CREATE FUNCTION replicate.tables_to_check(publication int, tables text[], exclude text[], search_path name[],
                                           among int[] DEFAULT NULL)
 RETURNS oid[]
 LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
-    SELECT replicate.choose_tables(
-               publication,
-               CASE WHEN tables IS NOT NULL THEN replicate.published_tables(publications, tables, search_path) END,
-               replicate.published_tables(publications, exclude, search_path))
-      FROM coalesce(among, ARRAY[publication]) publications
+    SELECT replicate.require_publisher_rights(replicate.publisher_of(publication));
+    SELECT replicate.ask_publication(publication,
+        'SELECT replicate.find_tables_to_check($1::int, $2::text[], $3::text[], $4::name[], $5::int[])',
+        ARRAY[tables::text, exclude::text, search_path::text,
+              ARRAY(SELECT source_id FROM replicate.offered_publications
+                     WHERE id = ANY (among || publication) AND publisher = replicate.publisher_of(publication)
+              )::text])::oid[]
 $$;
 
 -- Only a look at all of a table can say that less of it differs than was known.
@@ -102,8 +114,8 @@ BEGIN
             s.id, replicate.tables_to_check(s.publication_id, tables, exclude, search_path), condition,
             replicate.path_text(search_path), method = 'count')
     LOOP
-        SELECT counts.relid::regclass, counts.publisher_rows, counts.subscriber_rows, counts.missing,
-               counts.extra, counts.different
+        SELECT replicate.table_name(s.publication_id, counts.relid), counts.publisher_rows,
+               counts.subscriber_rows, counts.missing, counts.extra, counts.different
           INTO table_name, publisher_rows, subscriber_rows, missing, extra, different;
         RETURN NEXT;
         CONTINUE WHEN current_setting('transaction_read_only')::boolean;
@@ -116,9 +128,8 @@ BEGIN
         CONTINUE WHEN EXISTS (SELECT FROM replicate.due_refreshes d WHERE d.subscription = s.id);
         PERFORM replicate.note_drift(s.id, counts.relid,
                                      coalesce(missing + extra + different, (
-                SELECT abs(publisher_rows - subscriber_rows)
-                       * (('ignore' IN ((options).on_insert, (options).on_delete)) IS NOT TRUE)::int
-                  FROM replicate.published p WHERE (p.publication_id, p.relid) = (s.publication_id, counts.relid))),
+                SELECT abs(publisher_rows - subscriber_rows) * (NOT ignores_rows)::int
+                  FROM replicate.offered_articles(s.publication_id) WHERE relid = counts.relid)),
                                      condition IS NULL AND method = 'checksum');
     END LOOP;
 END
@@ -156,7 +167,7 @@ LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
          WHERE s.id = subscription AND st.id = s.id AND st.validated_at + s.validate_every <= now()
         RETURNING s.publication_id)
     INSERT INTO replicate.requested_checks (subscription_id, relid, mends)
-    SELECT subscription, relid, false FROM due JOIN replicate.publication_tables USING (publication_id)
+    SELECT subscription, relid, false FROM due JOIN replicate.offered_tables USING (publication_id)
 $$;
 
 -- Returns whether there was a check to run.  One that fails shows in the status, and is tried again.
@@ -180,15 +191,15 @@ BEGIN
         RETURN false;
     END IF;
     BEGIN
-        IF EXISTS (SELECT FROM replicate.publication_tables
-                    WHERE relid = table_id AND publication_id = s.publication_id AND is_captured) THEN
-            PERFORM FROM replicate.validate(s.name, ARRAY[table_id::regclass::text])
+        IF EXISTS (SELECT FROM replicate.offered_tables WHERE (publication_id, relid) = (s.publication_id, table_id))
+           AND subscription NOT IN (SELECT d.subscription FROM replicate.due_refreshes d) THEN
+            PERFORM FROM replicate.validate(s.name, ARRAY[replicate.table_name(s.publication_id, table_id)])
               WHERE missing + extra + different > 0;
             -- What was skipped on purpose must not come back by itself.
             IF FOUND AND must_mend AND NOT EXISTS (
                    SELECT FROM replicate.skip_log
                     WHERE subscription_id = s.id AND applied_at IS NULL AND table_id = ANY (relids)) THEN
-                PERFORM replicate.resync(s.name, ARRAY[table_id::regclass::text]);
+                PERFORM replicate.resync(s.name, ARRAY[replicate.table_name(s.publication_id, table_id)]);
             END IF;
         END IF;
         DELETE FROM replicate.requested_checks WHERE id = ANY (requests);

@@ -3,8 +3,11 @@
 CREATE VIEW replicate.active_publications AS
 SELECT name AS publication, kind, whole_database,
        ARRAY(SELECT nspname::text FROM pg_catalog.pg_namespace WHERE oid = ANY (schemas) ORDER BY 1) AS schemas,
-       tables, replicate_ddl, min_retention, max_retention, sync_with_backup
-  FROM replicate.publication_settings;
+       tables, replicate_ddl, min_retention, max_retention, sync_with_backup, NULL::text AS publisher
+  FROM replicate.publication_settings
+UNION ALL
+SELECT name, kind, NULL, NULL, NULL, replicate_ddl, min_retention, max_retention, sync_with_backup, publisher_name
+  FROM replicate.offered_publications WHERE publisher <> 0 AND NOT is_dropped;
 
 CREATE FUNCTION replicate.describe_articles()
 RETURNS TABLE (publication text, table_name text, kind text, target text, columns name[], row_filter text,
@@ -29,8 +32,8 @@ CREATE VIEW replicate.active_articles AS SELECT * FROM replicate.describe_articl
 
 CREATE VIEW replicate.active_subscriptions AS
 SELECT s.name AS subscription, p.name AS publication, replicate.redact(s.dsn) AS dsn, s.on_conflict, s.paused,
-       s.validate_every, s.auto_resync, s.apply_delay, s.parameters, s.schedule
-  FROM replicate.subscription_settings s JOIN replicate.publication_settings p ON p.id = s.publication_id;
+       s.validate_every, s.auto_resync, s.apply_delay, s.parameters, s.schedule, p.publisher_name AS publisher
+  FROM replicate.subscription_settings s JOIN replicate.offered_publications p ON p.id = s.publication_id;
 
 CREATE VIEW replicate.conflicts AS
 SELECT id, subscription, at, table_name, key::jsonb, kind, resolution, local_row::jsonb,

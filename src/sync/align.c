@@ -7,15 +7,16 @@
 #include "postgres.h"
 
 #include "apply/steps.h"
+#include "publisher/link.h"
 #include "sync/align.h"
 
 static void
 align(Destination *destination, const char *phase)
 {
-	Rows *steps = catalog_query(
+	Rows *steps = publisher_query(
 		"SELECT *, dense_rank() OVER (ORDER BY guard COLLATE \"C\") - 1 AS guard_number"
-		" FROM replicate.alignment_steps($1::int) WHERE phase = $2 ORDER BY ordinal",
-		PARAMETERS(integer_to_text(destination->subscription->id), phase));
+		" FROM replicate.alignment_steps($1::replicate.terms) WHERE phase = $2 ORDER BY ordinal",
+		PARAMETERS(destination->subscription->terms, phase));
 	bool *is_needed = steps_evaluate_guards(destination->remote, steps);
 
 	for (int row = 0; row < steps->count; row++)

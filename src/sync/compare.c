@@ -16,6 +16,7 @@
 
 #include "apply/owner.h"
 #include "catalog/role.h"
+#include "publisher/cursor.h"
 #include "sync/compare.h"
 #include "sync/progress.h"
 
@@ -31,18 +32,10 @@ enum
 	LISTED_KEY
 };
 
-/* The planner cannot know how few buckets there are, and would sort the table. */
-static const Setting query_settings[] = {
-	{"enable_sort", "off"},
-	{"jit", "off"},
-	{"work_mem", "32MB"},
-	{NULL, NULL},
-};
-
 typedef struct Cursor
 {
 	MemoryContext context; /* of the rows */
-	Portal portal;		   /* NULL for the subscriber's */
+	CutCursor *here;	   /* NULL for the subscriber's */
 	const Rows *rows;
 	int row;
 	bool is_last_fetch;
@@ -87,16 +80,16 @@ compare_end_reading(Destination *destination)
 
 /* The caller has locked the table.  condition is SQL on "t". */
 Comparison *
-compare_begin(Relation relation, Views views, const char *condition)
+compare_begin(Oid relid, Views views, const char *condition)
 {
 	Comparison *comparison = palloc0(sizeof(Comparison));
 	Digest *digest = &comparison->digest;
 
-	comparison->shape = source_shape(relation);
+	comparison->shape = source_shape(relid);
 	comparison->views = views;
 	comparison->lists_keys = true;
 	digest->target = destination_target(views.destination, comparison->shape);
-	comparison->source = source_open(views.destination->subscription, digest->target, relation);
+
 	digest->published = source_condition(views.destination->subscription, digest->target, false);
 	digest->condition = condition;
 	digest->converts_text =
@@ -105,42 +98,21 @@ compare_begin(Relation relation, Views views, const char *condition)
 }
 
 /* A filter may call code of the table's owner, which must not get the caller's rights. */
-static SavedRole
-assume_reader(const Comparison *comparison)
+static CutCursor *
+open_here(const Comparison *comparison, const char *sql, const Cut *cut)
 {
-	Oid owner = comparison->source.relation->rd_rel->relowner;
+	const Digest *digest = &comparison->digest;
 
-	return role_assume_reader(comparison->digest.published ? owner : GetOuterUserId(),
-							  query_settings);
-}
-
-static Portal
-open_here(const Comparison *comparison, const char *sql, Snapshot snapshot)
-{
-	SavedRole saved = assume_reader(comparison);
-	Portal portal = catalog_open_cursor(sql, snapshot);
-
-	role_restore(saved);
-	return portal;
-}
-
-static Rows *
-fetch_here(const Comparison *comparison, Portal portal, long count)
-{
-	SavedRole saved = assume_reader(comparison);
-	Rows *rows = catalog_fetch(portal, count);
-
-	role_restore(saved);
-	return rows;
+	return cursor_open(cut, digest->published ? digest->target->shape->relid : InvalidOid, sql);
 }
 
 static Rows *
 query_here(const Comparison *comparison, const char *sql)
 {
-	Portal portal = open_here(comparison, sql, comparison->views.snapshot);
-	Rows *rows = fetch_here(comparison, portal, FETCH_ALL);
+	CutCursor *cursor = open_here(comparison, sql, &comparison->views.cut);
+	Rows *rows = cursor_fetch(cursor, FETCH_ALL);
 
-	PortalDrop(portal, false);
+	cursor_close(cursor);
 	return rows;
 }
 
@@ -161,7 +133,7 @@ compare_counts(Comparison *comparison)
 {
 	const Rows *results[2];
 
-	progress_set_phase("counting rows", comparison->source.target->shape->name);
+	progress_set_phase("counting rows", comparison->digest.target->shape->name);
 	query_both(comparison, digest_count_query, results);
 	for (Side side = SIDE_PUBLISHER; side <= SIDE_SUBSCRIBER; side++)
 		comparison->rows[side] = rows_integer(results[side], 0, "count");
@@ -172,12 +144,9 @@ static void
 choose_buckets(Comparison *comparison)
 {
 	char *bounds_query = digest_bounds_query(&comparison->digest);
-	BlockNumber pages;
-	double rows;
-	double all_visible;
 
-	estimate_rel_size(comparison->source.relation, NULL, &pages, &rows, &all_visible);
-	digest_choose_buckets(&comparison->digest, Max(rows, (double) pages),
+	digest_choose_buckets(&comparison->digest,
+						  source_estimate_rows(comparison->digest.target->shape->relid),
 						  bounds_query ? query_here(comparison, bounds_query) : NULL);
 }
 
@@ -191,7 +160,7 @@ compare_digests(Comparison *comparison)
 	const Rows *results[2];
 	const char **digests[2];
 
-	progress_set_phase("comparing checksums", comparison->source.target->shape->name);
+	progress_set_phase("comparing checksums", comparison->digest.target->shape->name);
 	choose_buckets(comparison);
 	query_both(comparison, digest_sums_query, results);
 	for (Side side = SIDE_PUBLISHER; side <= SIDE_SUBSCRIBER; side++)
@@ -241,14 +210,14 @@ advance(const Listing *listing, Cursor *cursor)
 	cursor->row++;
 	if (is_exhausted(cursor) && !cursor->is_last_fetch)
 	{
-		bool has_key = listing->comparison->source.target->shape->identity == IDENTITY_KEY;
+		bool has_key = listing->comparison->digest.target->shape->identity == IDENTITY_KEY;
 		int count = has_key ? KEYS_PER_FETCH : ROWS_PER_FETCH;
 		MemoryContext caller = MemoryContextSwitchTo(cursor->context);
 
 		MemoryContextReset(cursor->context);
 		cursor->rows =
-			cursor->portal
-				? fetch_here(listing->comparison, cursor->portal, count)
+			cursor->here
+				? cursor_fetch(cursor->here, count)
 				: remote_as_rows(pipeline_query(listing->remote,
 												psprintf("FETCH %d FROM %s", count, listing->name),
 												(Arguments){0}));
@@ -277,7 +246,7 @@ open_listing(const Comparison *comparison, Views views, const char *name, const 
 	pipeline_run(listing->remote,
 				 psprintf("DECLARE %s NO SCROLL CURSOR WITH HOLD FOR %s", name, there),
 				 NO_PARAMETERS, NULL);
-	listing->cursors[SIDE_PUBLISHER].portal = open_here(comparison, here, views.snapshot);
+	listing->cursors[SIDE_PUBLISHER].here = open_here(comparison, here, &views.cut);
 	for (Side side = SIDE_PUBLISHER; side <= SIDE_SUBSCRIBER; side++)
 	{
 		listing->cursors[side].context =
@@ -330,7 +299,7 @@ compare_end_listing(Listing *listing)
 	if (listing->comparison == NULL)
 		return;
 	pipeline_run(listing->remote, psprintf("CLOSE %s", listing->name), NO_PARAMETERS, NULL);
-	PortalDrop(listing->cursors[SIDE_PUBLISHER].portal, false);
+	cursor_close(listing->cursors[SIDE_PUBLISHER].here);
 	for (Side side = SIDE_PUBLISHER; side <= SIDE_SUBSCRIBER; side++)
 		MemoryContextDelete(listing->cursors[side].context);
 }
@@ -362,7 +331,7 @@ note_unmatched(Suspect *suspect, const Listing *listing, Side side)
 
 	if (suspect->key_row == NULL)
 		suspect->key_row =
-			comparison->lists_keys ? listed_key(comparison->source.target->shape, cursor) : "";
+			comparison->lists_keys ? listed_key(comparison->digest.target->shape, cursor) : "";
 	if (side == SIDE_PUBLISHER && comparison->lists_surplus)
 		suspect->surplus = lappend(suspect->surplus,
 								   DatumGetPointer(DirectFunctionCall1(

@@ -15,13 +15,12 @@
 /* One view of each side. */
 typedef struct Views
 {
-	Snapshot snapshot;
+	Cut cut;
 	Destination *destination; /* in an open transaction */
 } Views;
 
 typedef struct Comparison
 {
-	Source source;
 	Bytes shape;
 	Views views; /* the subscriber's is a repeatable read */
 	Digest digest;
@@ -43,7 +42,7 @@ typedef struct Suspect
 
 typedef struct Listing Listing;
 
-extern Comparison *compare_begin(Relation relation, Views views, const char *condition);
+extern Comparison *compare_begin(Oid relid, Views views, const char *condition);
 extern void compare_counts(Comparison *comparison);
 extern void compare_digests(Comparison *comparison);
 extern Listing *compare_list(const Comparison *comparison);

@@ -31,6 +31,7 @@
 
 #include "apply/filter.h"
 #include "catalog/role.h"
+#include "publisher/link.h"
 #include "sync/condition.h"
 
 pg_noreturn static void
@@ -180,13 +181,6 @@ parse(const char *condition, Oid relid, const char *search_path, Oid role, bool 
 	return is_filter ? expression : runnable;
 }
 
-/* search_path is the caller's, in the form of the setting. */
-Node *
-condition_parse(const char *condition, Oid relid, const char *search_path)
-{
-	return parse(condition, relid, search_path, GetOuterUserId(), false);
-}
-
 /* The result runs as the table's owner, so role may bring only code that it could run as that. */
 Node *
 condition_parse_filter(const char *filter, Oid relid, const char *search_path, Oid role)
@@ -194,10 +188,31 @@ condition_parse_filter(const char *filter, Oid relid, const char *search_path, O
 	return parse(filter, relid, search_path, role, true);
 }
 
-/* Call this under the pinned settings.  The table is "t". */
-char *
-condition_to_sql(Node *condition, Oid relid)
+void
+condition_serve(Bytes *request, StringInfo reply)
 {
-	return condition ? deparse_expression(condition, deparse_context_for("t", relid), true, false)
-					 : "true";
+	Oid relid = bytes_take32(request);
+	char *text = bytes_take_string(request);
+	Node *condition = parse(text, relid, bytes_take_string(request), GetOuterUserId(), false);
+	int level = settings_push(value_settings);
+
+	bytes_put8(reply, contain_mutable_functions(condition));
+	bytes_put_string(reply,
+					 deparse_expression(condition, deparse_context_for("t", relid), true, false));
+	AtEOXact_GUC(false, level);
+}
+
+/* Returns SQL on "t".  search_path is the caller's, in the form of the setting. */
+char *
+condition_to_sql(const char *condition, Oid relid, const char *search_path, bool *is_mutable)
+{
+	StringInfo request = makeStringInfo();
+	Bytes reply;
+
+	bytes_put32(request, relid);
+	bytes_put_string(request, condition);
+	bytes_put_string(request, search_path);
+	reply = publisher_call(SERVICE(condition_serve), request);
+	*is_mutable = bytes_take8(&reply);
+	return bytes_take_string(&reply);
 }

@@ -7,9 +7,12 @@
 
 #include "nodes/nodes.h"
 
-extern Node *condition_parse(const char *condition, Oid relid, const char *search_path);
+#include "format/bytes.h"
+
 extern Node *condition_parse_filter(const char *filter, Oid relid, const char *search_path,
 									Oid role);
-extern char *condition_to_sql(Node *condition, Oid relid);
+extern char *condition_to_sql(const char *condition, Oid relid, const char *search_path,
+							  bool *is_mutable);
+extern void condition_serve(Bytes *request, StringInfo reply);
 
 #endif

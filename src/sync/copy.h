@@ -9,9 +9,8 @@
 
 extern void copy_require_translatable(const Destination *destination, Target *target, Row row);
 extern void copy_require_empty(Destination *destination, const Target *target);
-extern void copy_rows(Destination *destination, Target *target, Relation relation,
-					  Snapshot snapshot, const char *condition);
-extern void copy_table(Destination *destination, Target *target, Relation relation,
-					   Snapshot snapshot);
+extern void copy_rows(Destination *destination, Target *target, const Cut *cut,
+					  const char *condition);
+extern void copy_table(Destination *destination, Target *target, const Cut *cut);
 
 #endif

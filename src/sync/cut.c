@@ -6,134 +6,23 @@
  * commit that was queued beforehand is one that it sees.  The transactions in between are told
  * apart by their xids.
  *
- * TRUNCATE and rewrites show an older snapshot an empty table, so tables are locked first.
+ * TRUNCATE and rewrites show an older snapshot an empty table, so tables are locked first: see
+ * locks.c.
  */
 #include "postgres.h"
 
 #include "access/xlog.h"
 #include "miscadmin.h"
-#include "storage/lmgr.h"
-#include "utils/inval.h"
 #include "utils/snapmgr.h"
 
-#include "capture/ddl.h"
+#include "catalog/publisher.h"
 #include "publisher/link.h"
+#include "publisher/wal.h"
 #include "queue/reader.h"
 #include "queue/scan.h"
 #include "sync/cut.h"
 
-/*
- * What a transaction wrote before its table was published is in no queue, so the cut must see it.
- */
-void
-cut_await_writers(const List *relids)
-{
-	List *tags = NIL;
-	ListCell *cell;
-
-	foreach(cell, relids)
-	{
-		LOCKTAG *tag = palloc(sizeof(LOCKTAG));
-
-		SET_LOCKTAG_RELATION(*tag, MyDatabaseId, lfirst_oid(cell));
-		tags = lappend(tags, tag);
-	}
-	WaitForLockersMultiple(tags, ShareLock, false);
-	list_free_deep(tags);
-}
-
-bool
-cut_has_writers(const List *relids)
-{
-	int writers = 0;
-
-	for (int i = 0; i < list_length(relids) && writers == 0; i++)
-	{
-		LOCKTAG tag;
-
-		SET_LOCKTAG_RELATION(tag, MyDatabaseId, list_nth_oid(relids, i));
-		GetLockConflicts(&tag, ShareLock, &writers);
-	}
-	return writers > 0;
-}
-
-/* Takes all the locks and returns InvalidOid, or takes none and returns a table that is busy. */
-static Oid
-try_locking(const List *relids)
-{
-	for (int locked = 0; locked < list_length(relids); locked++)
-	{
-		Oid relid = list_nth_oid(relids, locked);
-
-		if (ConditionalLockRelationOid(relid, AccessShareLock))
-			continue;
-		while (locked > 0)
-			UnlockRelationOid(list_nth_oid(relids, --locked), AccessShareLock);
-		return relid;
-	}
-	return InvalidOid;
-}
-
-static void
-await_table(Oid relid)
-{
-	LockRelationOid(relid, AccessShareLock);
-	UnlockRelationOid(relid, AccessShareLock);
-}
-
-/* Never waits while it holds one of the locks, or a user's statement could die in a deadlock. */
-void
-cut_lock_tables(const List *relids)
-{
-	Oid busy;
-
-	while (OidIsValid(busy = try_locking(relids)))
-		await_table(busy);
-}
-
-/*
- * Waits until no transaction has DDL to commit, and keeps it so until cut_allow_ddl().  It does not
- * queue up, since new DDL would then wait for the old.
- */
-static void
-hold_off_ddl(void)
-{
-	LOCKTAG gate = ddl_gate();
-
-	while (LockAcquire(&gate, ShareLock, false, true) == LOCKACQUIRE_NOT_AVAIL)
-		WaitForLockers(gate, ShareLock, false);
-	AcceptInvalidationMessages();
-}
-
-/* Holds off DDL, reads the articles anew and locks their tables. */
-void
-cut_freeze_schema(Subscription *subscription)
-{
-	for (;;)
-	{
-		Oid busy;
-
-		hold_off_ddl();
-		subscription_take_articles(
-			subscription,
-			publisher_query(
-				"SELECT * FROM replicate.articles_under($1::replicate.terms) ORDER BY id",
-				PARAMETERS(subscription->terms)));
-		busy = try_locking(articles_tables(subscription->articles));
-		if (!OidIsValid(busy))
-			return;
-		cut_allow_ddl();
-		await_table(busy);
-	}
-}
-
-void
-cut_allow_ddl(void)
-{
-	LOCKTAG gate = ddl_gate();
-
-	LockRelease(&gate, ShareLock, false);
-}
+#define PINNING_CURSOR "replicate_cut"
 
 /* Has the queue DDL for the publication in (after, end], or a gap?  It must reach to the end. */
 bool
@@ -160,19 +49,37 @@ cut_has_ddl(int32 publication, XLogRecPtr after, XLogRecPtr end)
 	return !scan_end(&scan) || has_ddl;
 }
 
-/* The caller unregisters the snapshot. */
-Snapshot
-cut_take(Cut *cut)
+/* The cursor keeps what the snapshot sees from being vacuumed. */
+void
+cut_serve_take(Bytes *request, StringInfo reply)
 {
-	Snapshot snapshot;
+	Cut cut;
 
 	(void) GetTransactionSnapshot();
-	snapshot = RegisterSnapshot(GetLatestSnapshot());
-	*cut = cut_of_snapshot(snapshot, GetXLogInsertEndRecPtr());
+	if (GetPortalByName(PINNING_CURSOR) == NULL)
+		catalog_open_named_cursor(PINNING_CURSOR, "SELECT", GetLatestSnapshot());
+	cut = cut_of_snapshot(GetLatestSnapshot(), InvalidXLogRecPtr);
+	cut.lsn = GetXLogInsertEndRecPtr();
 
 	/* A crash must not take back a commit that the subscriber is about to be given. */
-	XLogFlush(cut->lsn);
-	return snapshot;
+	XLogFlush(cut.lsn);
+	cut_encode(&cut, reply);
+}
+
+/* The tables can be read at the cut until the current subtransaction is rolled back, or all
+ * commits. */
+Cut
+cut_take(void)
+{
+	Bytes reply;
+	Cut cut;
+
+	publisher_join_transaction();
+	reply = publisher_call(SERVICE(cut_serve_take), makeStringInfo());
+	cut = cut_decode(&reply);
+	if (publisher_is_remote())
+		cut.lsn = publisher_lsn();
+	return cut;
 }
 
 /* Returns those of the xids, a sorted array, that do not commit in (after, end], or -1 at a gap. */
@@ -199,40 +106,30 @@ remove_queued(uint64 *xids, int count, XLogRecPtr after, XLogRecPtr end)
 }
 
 /*
- * Returns a registered snapshot that sees, besides what the cut's does, the queued transactions up
- * to a subscriber's position: in the published tables, exactly what that subscriber should hold.
- * This moves the publisher's view to the subscriber, so delivery need not be stopped at a cut.
+ * Makes the cut see the queued transactions up to a subscriber's position too: in the published
+ * tables, exactly what that subscriber should hold.  This moves the publisher's view to the
+ * subscriber, so delivery need not be stopped at a cut.
  *
- * head is where the queue ended before the cut was taken.  Returns NULL if it has been trimmed.
+ * head is where the queue ended before the cut was taken.  Returns false if it has been trimmed.
  */
-Snapshot
-cut_extend(Snapshot snapshot, const Cut *cut, XLogRecPtr head, XLogRecPtr position)
+bool
+cut_extend(Cut *cut, XLogRecPtr head, XLogRecPtr position)
 {
-	uint64 next = U64FromFullTransactionId(ReadNextFullTransactionId());
+	uint64 next = publisher_next_xid();
 	uint64 *unseen = palloc((cut->nrunning + next - cut->xmax) * sizeof(uint64));
-	SnapshotData extended = *snapshot;
 	int count = cut->nrunning;
 
-	/* All that is left out of xip must have ended, or readers would set false hint bits. */
+	/* All that is left out must have ended, or readers would set false hint bits. */
 	memcpy(unseen, cut->running, count * sizeof(uint64));
 	for (uint64 xid = cut->xmax; xid < next; xid++)
 		if (TransactionIdIsNormal((TransactionId) xid))
 			unseen[count++] = xid;
 	count = remove_queued(unseen, count, head, position);
 	if (count < 0)
-		return NULL;
+		return false;
 
-	extended.xmax = (TransactionId) next;
-	extended.xcnt = count;
-	extended.xip = palloc(count * sizeof(TransactionId));
-	for (int i = 0; i < count; i++)
-		extended.xip[i] = (TransactionId) unseen[i];
-
-	/* The queue knows only top-level xids; this has subtransactions looked up in pg_subtrans. */
-	extended.suboverflowed = true;
-	extended.subxcnt = 0;
-	extended.copied = false;
-	return RegisterSnapshot(&extended);
+	*cut = (Cut){Max(cut->lsn, position), cut->xmin, next, count, unseen};
+	return true;
 }
 
 /* Does the cut contain a change of the table that a subscriber at this position lacks? */

@@ -23,11 +23,14 @@
 #include "apply/backup.h"
 #include "apply/owner.h"
 #include "apply/position.h"
+#include "catalog/publisher.h"
 #include "compat.h"
+#include "publisher/link.h"
 #include "sync/align.h"
 #include "sync/copy.h"
 #include "sync/cut.h"
 #include "sync/initialize.h"
+#include "sync/locks.h"
 #include "sync/mend.h"
 #include "sync/progress.h"
 #include "sync/schema.h"
@@ -98,11 +101,13 @@ has_articles_to_plan(const Destination *destination, const LoadDuties *duties)
 	return false;
 }
 
-/* Returns the target for a table as it is now. */
+/* Returns the target for a table as it is now, or NULL if that is gone. */
 Target *
-initialize_target(Destination *destination, Relation relation)
+initialize_target(Destination *destination, Oid relid)
 {
-	return destination_target(destination, source_shape(relation));
+	Bytes shape = source_shape(relid);
+
+	return shape.size > 0 ? destination_target(destination, shape) : NULL;
 }
 
 static void
@@ -115,8 +120,8 @@ check_article(Destination *destination, const Article *article)
 		" (SELECT quote_ident(nspname) FROM pg_namespace WHERE nspname = (parse_ident($1))[1]"
 		"  AND NOT has_schema_privilege(oid, 'CREATE')) AS closed_schema",
 		PARAMETERS(article->target));
-	Relation relation;
 	Target *target;
+	Bytes shape;
 
 	if (!remote_boolean(state, 0, "exists") && article->may_create)
 	{
@@ -128,13 +133,12 @@ check_article(Destination *destination, const Article *article)
 						remote_text(state, 0, "closed_schema"), remote_text(state, 0, "role")));
 		return;
 	}
-	relation = try_table_open(article->relid, AccessShareLock);
-	if (relation == NULL)
+	shape = source_shape(article->relid);
+	if (shape.size == 0)
 		return;
-	target = target_resolve(remote, destination->subscription, article, source_shape(relation));
+	target = target_resolve(remote, destination->subscription, article, shape);
 	if (!article->may_have_rows)
 		copy_require_empty(destination, target);
-	table_close(relation, AccessShareLock);
 }
 
 /* Raises an error if one of the articles cannot go to the subscriber. */
@@ -168,8 +172,8 @@ initialize_is_needed(Destination *destination, const LoadDuties *duties)
 typedef struct Load
 {
 	Destination *destination;
-	Relation relation;
-	Snapshot snapshot;
+	Oid relid;
+	Cut cut;
 } Load;
 
 /* Nothing is delivered to the table yet, so all batches can be written as of the one cut. */
@@ -177,8 +181,7 @@ static void
 mend_to_cut(void *argument)
 {
 	Destination *destination = ((Load *) argument)->destination;
-	Relation relation = ((Load *) argument)->relation;
-	Snapshot snapshot = ((Load *) argument)->snapshot;
+	Oid relid = ((Load *) argument)->relid;
 	Mend mend = {.writer = destination, .batch_size = DEFAULT_MEND_BATCH};
 	Comparison *comparison;
 
@@ -191,10 +194,9 @@ mend_to_cut(void *argument)
 		destination->companion = destination_connect(destination->subscription);
 		MemoryContextSwitchTo(caller);
 	}
-	compare_begin_reading(destination->companion,
-						  initialize_target(destination->companion, relation));
+	compare_begin_reading(destination->companion, initialize_target(destination->companion, relid));
 	mend.comparison = comparison =
-		compare_begin(relation, (Views){snapshot, destination->companion}, "true");
+		compare_begin(relid, (Views){((Load *) argument)->cut, destination->companion}, "true");
 	compare_digests(comparison);
 	mend_table(&mend);
 	destination_finish_or_raise(destination->companion);
@@ -212,51 +214,46 @@ trusted_cut(const Destination *destination)
 }
 
 static void
-load_table(Destination *destination, Route *route, Snapshot snapshot, Cut cut)
+load_table(Destination *destination, Route *route, Cut cut)
 {
-	Relation relation = try_table_open(route->relid, NoLock);
+	Target *target = initialize_target(destination, route->relid);
 	const Article *article = route->article;
-	Target *target;
 	bool copies;
 
 	/* Its article has been dropped with it. */
-	if (relation == NULL)
+	if (target == NULL)
 		return;
 	progress_set_phase("copying rows", article->target);
-	target = initialize_target(destination, relation);
 	copies =
 		!article->is_trusted && (!article->may_have_rows || owner_finds_empty(destination, target));
 	if (article->is_trusted)
 		cut = trusted_cut(destination);
 	else if (!copies)
-		catalog_in_subtransaction(mend_to_cut, &(Load){destination, relation, snapshot}, false);
+		catalog_in_subtransaction(mend_to_cut, &(Load){destination, route->relid, cut}, false);
 	destination_begin(destination);
 	if (copies)
-		copy_table(destination, target, relation, snapshot);
+		copy_table(destination, target, &cut);
 	position_store_loaded(destination, route, &cut);
 	destination_commit(destination);
-	table_close(relation, NoLock);
 	progress_advance(1, 0);
 }
 
 /* The caller has locked the tables.  Those of a join filter are read until the end. */
 static void
-load_tables(Destination *destination, const List *relids, Snapshot snapshot, Cut cut)
+load_tables(Destination *destination, const List *relids, Cut cut)
 {
 	MemoryContext context =
 		AllocSetContextCreate(CurrentMemoryContext, "table", ALLOCSET_DEFAULT_SIZES);
 	MemoryContext caller = MemoryContextSwitchTo(context);
 	ListCell *cell;
 
-	PushActiveSnapshot(snapshot);
 	foreach(cell, relids)
 	{
-		load_table(destination, destination_route(destination, lfirst_oid(cell)), snapshot, cut);
+		load_table(destination, destination_route(destination, lfirst_oid(cell)), cut);
 		if (!destination->subscription->has_joins)
-			UnlockRelationOid(lfirst_oid(cell), AccessShareLock);
+			locks_release(list_make1_oid(lfirst_oid(cell)));
 		MemoryContextReset(context);
 	}
-	PopActiveSnapshot();
 	MemoryContextSwitchTo(caller);
 	MemoryContextDelete(context);
 	if (destination->companion != NULL)
@@ -267,21 +264,16 @@ load_tables(Destination *destination, const List *relids, Snapshot snapshot, Cut
 int64
 initialize_estimate_rows(const List *relids)
 {
-	bool began = catalog_begin();
-	double rows = 0;
+	StringInfo list = makeStringInfo();
 	ListCell *cell;
 
 	foreach(cell, relids)
-	{
-		HeapTuple tuple = SearchSysCache1(RELOID, ObjectIdGetDatum(lfirst_oid(cell)));
-
-		if (!HeapTupleIsValid(tuple))
-			continue;
-		rows += Max(((Form_pg_class) GETSTRUCT(tuple))->reltuples, 0);
-		ReleaseSysCache(tuple);
-	}
-	catalog_end(began);
-	return (int64) rows;
+		append_item(list, ",", integer_to_text(lfirst_oid(cell)));
+	return rows_integer(
+		publisher_query(
+			"SELECT sum(greatest(reltuples, 0)::bigint) AS rows FROM pg_class WHERE oid = ANY ($1::oid[])",
+			PARAMETERS(psprintf("{%s}", list->data))),
+		0, "rows");
 }
 
 static void
@@ -348,6 +340,7 @@ plan(Destination *destination, const Rows *script, const LoadDuties *duties, XLo
 static void
 unlock_others(const Destination *destination, const List *locked)
 {
+	List *others = NIL;
 	ListCell *cell;
 
 	foreach(cell, locked)
@@ -356,14 +349,15 @@ unlock_others(const Destination *destination, const List *locked)
 
 		if (!destination->subscription->has_joins &&
 			(route == NULL || !route_is_planned(route) || route->is_loaded))
-			UnlockRelationOid(lfirst_oid(cell), AccessShareLock);
+			others = lappend_oid(others, lfirst_oid(cell));
 	}
+	locks_release(others);
 }
 
 /* DDL is held off when this is called, and allowed once the schema has been read. */
 static LoadOutcome
-load_at_cut(Destination *destination, const LoadDuties *duties, Snapshot snapshot, Cut cut,
-			bool is_resumed, bool plans)
+load_at_cut(Destination *destination, const LoadDuties *duties, Cut cut, bool is_resumed,
+			bool plans)
 {
 	Subscription *subscription = destination->subscription;
 	List *all = subscription->articles;
@@ -376,12 +370,13 @@ load_at_cut(Destination *destination, const LoadDuties *duties, Snapshot snapsho
 	if (is_loader(duties) && !is_resumed)
 		announce_schema(destination, cut.lsn);
 	script = plans ? schema_script(subscription, remote_version(destination->remote)) : NULL;
-	cut_allow_ddl();
+	locks_allow_ddl();
 
 	backup_await_cut(subscription, cut.lsn);
 
 	/* Capture waits for the standbys that must not be overtaken. */
-	if (is_resumed || is_loader(duties) || !StandbySlotsHaveCaughtup(cut.lsn, DEBUG1))
+	if (is_resumed || is_loader(duties) || publisher_is_remote() ||
+		!StandbySlotsHaveCaughtup(cut.lsn, DEBUG1))
 		duties->await_queued(destination, cut.lsn);
 	if (is_resumed && cut_has_ddl(subscription->publication, destination->schema_lsn, cut.lsn))
 		return LOAD_GIVEN_UP;
@@ -409,7 +404,7 @@ load_at_cut(Destination *destination, const LoadDuties *duties, Snapshot snapsho
 	schema_run(destination, SCHEMA_DEFINE);
 	if (may_lack_ddl(destination, duties))
 		schema_align_tables(destination);
-	load_tables(destination, relids, snapshot, cut);
+	load_tables(destination, relids, cut);
 	return LOAD_DONE;
 }
 
@@ -422,19 +417,13 @@ take_cut_and_load(Destination *destination, const LoadDuties *duties, bool plans
 	bool began = catalog_begin();
 
 	progress_set_phase("waiting for transactions that write the tables", "");
-	cut_await_writers(plans ? articles_tables(destination->subscription->articles)
-							: unloaded_tables(destination));
-	cut_freeze_schema(destination->subscription);
+	locks_await_writers(plans ? articles_tables(destination->subscription->articles)
+							  : unloaded_tables(destination));
+	locks_freeze_schema(destination->subscription);
 
 	/* The writers of a table that has been added meanwhile have not been waited for. */
 	if (destination->subscription->articles_stamp <= stamp)
-	{
-		Cut cut;
-		Snapshot snapshot = cut_take(&cut);
-
-		outcome = load_at_cut(destination, duties, snapshot, cut, is_resumed, plans);
-		UnregisterSnapshot(snapshot);
-	}
+		outcome = load_at_cut(destination, duties, cut_take(), is_resumed, plans);
 	catalog_end(began);
 	return outcome;
 }

@@ -28,7 +28,7 @@ typedef enum LoadOutcome
 } LoadOutcome;
 
 extern List *initialize_unplanned_articles(const Destination *destination, const List *articles);
-extern Target *initialize_target(Destination *destination, Relation relation);
+extern Target *initialize_target(Destination *destination, Oid relid);
 extern int64 initialize_estimate_rows(const List *relids);
 extern void initialize_check(Destination *destination, const List *articles);
 extern bool initialize_is_needed(Destination *destination, const LoadDuties *duties);

@@ -225,7 +225,7 @@ mend_batch(Mend *mend, const List *suspects, int *left)
 {
 	const Comparison *comparison = mend->comparison;
 	MendBatch batch = {mend,
-					   {comparison->views.snapshot, mend->writer},
+					   {comparison->views.cut, mend->writer},
 					   destination_target(mend->writer, comparison->shape)};
 	bool has_key = batch.target->shape->identity == IDENTITY_KEY;
 	RemoteFailure *failure;
@@ -233,7 +233,7 @@ mend_batch(Mend *mend, const List *suspects, int *left)
 	List *current;
 
 	if (mend->hold != NULL)
-		batch.views.snapshot = mend->hold(mend->argument, batch.target->shape->relid);
+		batch.views.cut = mend->hold(mend->argument, batch.target->shape->relid);
 	else
 		destination_begin(mend->writer);
 	taken = has_key ? list_copy(suspects) : compare_list_again(comparison, batch.views, suspects);
@@ -252,8 +252,7 @@ mend_batch(Mend *mend, const List *suspects, int *left)
 	}
 	else
 		destination_roll_back(mend->writer, NULL);
-	if (mend->hold != NULL)
-		UnregisterSnapshot(batch.views.snapshot);
+
 	return failure;
 }
 
@@ -330,7 +329,7 @@ mend_table(Mend *mend)
 
 	/* DDL there would wait for the reader, and the writer for the DDL, unseen by the server. */
 	compare_end_reading(mend->comparison->views.destination);
-	progress_set_phase("mending rows that differ", mend->comparison->source.target->shape->name);
+	progress_set_phase("mending rows that differ", mend->comparison->digest.target->shape->name);
 	mismatch_visit_suspects(listing, mend->batch_size, mend_suspects, mend);
 	if (mend->comparison->differing_buckets != NULL)
 		mend_check_deferrable_keys(mend);

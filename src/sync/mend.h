@@ -16,10 +16,10 @@ typedef struct Mend
 	int batch_size;
 
 	/*
-	 * Begins a transaction of the writer that holds delivery, and returns a registered snapshot of
-	 * what the subscriber should then have.  NULL if nothing is being delivered to the table.
+	 * Begins a transaction of the writer that holds delivery, and returns a cut of what the
+	 * subscriber should then have.  NULL if nothing is being delivered to the table.
 	 */
-	Snapshot (*hold)(void *argument, Oid relid);
+	Cut (*hold)(void *argument, Oid relid);
 	void *argument;
 
 	bool

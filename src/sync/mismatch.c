@@ -99,21 +99,36 @@ ask_for_copies(Fetch *fetch, Row key_row, int64 copies)
 
 /* Keys that are spelled differently, like 1.0 and 1.00, find the same row. */
 static void
-fetch_by_key(Fetch *fetch, const Suspect *suspect)
+take_row(Fetch *fetch, const Suspect *suspect, SourceRow found)
 {
-	const Comparison *comparison = fetch->comparison;
-	ItemPointerData tid;
-	Row row = source_fetch(&comparison->source, fetch->views.snapshot, suspect->key_row, &tid);
+	Row row = found.row;
 	KeyEntry *entry = row != NULL ? key_entry(fetch, row) : NULL;
 
 	if (entry != NULL && entry->mismatch == NULL)
 	{
 		entry->mismatch = add_mismatch(fetch, MISMATCH_MISSING, row);
-		entry->mismatch->publisher_tid = tid;
-		fetch->bytes += row_values(row).size;
+		entry->mismatch->publisher_tid = found.tid;
 	}
 	ask_for_copies(fetch, suspect->key_row,
 				   fetch->target->has_unique_key ? 1 : suspect->copies[SIDE_SUBSCRIBER] + 1);
+}
+
+/* Takes up to limit suspects off the end of the list. */
+static List *
+fetch_by_keys(Fetch *fetch, List *suspects, int limit)
+{
+	int length = list_length(suspects);
+	int count = Min(length, limit);
+	Row *keys = palloc(count * sizeof(Row));
+	SourceRow *rows = palloc(count * sizeof(SourceRow));
+
+	for (int i = 0; i < count; i++)
+		keys[i] = ((Suspect *) list_nth(suspects, length - 1 - i))->key_row;
+	count = source_fetch(fetch->views.destination->subscription, fetch->target, &fetch->views.cut,
+						 keys, count, rows);
+	for (int i = 0; i < count; i++)
+		take_row(fetch, list_nth(suspects, length - 1 - i), rows[i]);
+	return list_truncate(suspects, length - count);
 }
 
 /* Takes up to limit of the copies that one side has too many of, and says if any are left. */
@@ -138,6 +153,16 @@ fetch_surplus(Fetch *fetch, Suspect *suspect, int limit)
 	suspect->copies[surplus > 0 ? SIDE_PUBLISHER : SIDE_SUBSCRIBER] -= taken;
 	fetch->bytes += taken * row_values(suspect->key_row).size;
 	return suspect->copies[SIDE_PUBLISHER] != suspect->copies[SIDE_SUBSCRIBER];
+}
+
+static List *
+fetch_surpluses(Fetch *fetch, List *suspects, int limit)
+{
+	while (suspects != NIL && fetch->bytes < MOST_FETCHED_BYTES &&
+		   Max(list_length(fetch->mismatches), command_count(fetch->command)) < limit &&
+		   !fetch_surplus(fetch, llast(suspects), limit))
+		suspects = list_delete_last(suspects);
+	return suspects;
 }
 
 static bool
@@ -202,15 +227,8 @@ mismatch_fetch(const Comparison *comparison, Views views, List **suspects, int l
 
 	fetch.keys = hash_create("keys", 256, &options, HASH_ELEM | HASH_BLOBS | HASH_CONTEXT);
 	fetch.command = command_create(statement_for(fetch.target, form));
-	while (*suspects != NIL && fetch.bytes < MOST_FETCHED_BYTES &&
-		   Max(list_length(fetch.mismatches), command_count(fetch.command)) < limit)
-	{
-		if (fetch.target->shape->identity == IDENTITY_KEY)
-			fetch_by_key(&fetch, llast(*suspects));
-		else if (fetch_surplus(&fetch, llast(*suspects), limit))
-			break;
-		*suspects = list_delete_last(*suspects);
-	}
+	*suspects = (fetch.target->shape->identity == IDENTITY_KEY ? fetch_by_keys : fetch_surpluses)(
+		&fetch, *suspects, limit);
 	if (!form.only_reads && comparison->digest.converts_text)
 		foreach(cell, fetch.mismatches)
 			copy_require_translatable(views.destination, fetch.target,
@@ -273,7 +291,7 @@ fetch_and_visit(List *suspects, void *argument)
 		AllocSetContextCreate(CurrentMemoryContext, "mismatches", ALLOCSET_DEFAULT_SIZES);
 	MemoryContext caller = CurrentMemoryContext;
 
-	if (visit->comparison->source.target->shape->identity != IDENTITY_KEY &&
+	if (visit->comparison->digest.target->shape->identity != IDENTITY_KEY &&
 		has_condition(visit->comparison))
 		suspects = compare_list_again(visit->comparison, visit->comparison->views, suspects);
 	MemoryContextSwitchTo(context);
@@ -293,7 +311,7 @@ fetch_and_visit(List *suspects, void *argument)
 void
 mismatch_visit_all(const Comparison *comparison, MismatchVisitor visit, void *argument)
 {
-	progress_set_phase("fetching rows that differ", comparison->source.target->shape->name);
+	progress_set_phase("fetching rows that differ", comparison->digest.target->shape->name);
 	mismatch_visit_suspects(compare_list(comparison), SUSPECTS_PER_VISIT, fetch_and_visit,
 							&(Visit){comparison, visit, argument});
 }
@@ -329,7 +347,7 @@ count_suspects(List *suspects, void *argument)
 void
 mismatch_count_all(Comparison *comparison, int64 *counts)
 {
-	progress_set_phase("listing rows that differ", comparison->source.target->shape->name);
+	progress_set_phase("listing rows that differ", comparison->digest.target->shape->name);
 	comparison->lists_keys = has_condition(comparison);
 	if (!has_condition(comparison))
 		mismatch_visit_suspects(compare_list(comparison), SUSPECTS_PER_VISIT, count_suspects,
@@ -347,7 +365,7 @@ mismatch_describe(const Comparison *comparison, const Mismatch *mismatch)
 	static const char *const kinds[] = {[MISMATCH_MISSING] = "missing",
 										[MISMATCH_EXTRA] = "extra",
 										[MISMATCH_DIFFERENT] = "different"};
-	const Shape *shape = comparison->source.target->shape;
+	const Shape *shape = comparison->digest.target->shape;
 	Conflict conflict = {
 		.table_name = shape->name, .kind = kinds[mismatch->kind], .resolution = "resynced"};
 

@@ -20,11 +20,14 @@
 #include "apply/position.h"
 #include "apply/sequences.h"
 #include "apply/steps.h"
+#include "catalog/publisher.h"
 #include "catalog/role.h"
+#include "publisher/link.h"
 #include "sync/align.h"
 #include "sync/copy.h"
 #include "sync/cut.h"
 #include "sync/initialize.h"
+#include "sync/locks.h"
 #include "sync/mend.h"
 #include "sync/progress.h"
 #include "sync/refresh.h"
@@ -33,7 +36,7 @@
 typedef struct Refresh
 {
 	Destination *destination;
-	Snapshot snapshot;
+	Cut cut;
 	char *baseline; /* the schema as of the last refresh, or NULL */
 	Route *route;	/* of the table at hand */
 	int64 rows;		/* that have been mended */
@@ -41,14 +44,14 @@ typedef struct Refresh
 
 /* The comparison shares the writer's transaction, so as to see the columns that it has added. */
 static void
-mend_rows(Refresh *refresh, Relation relation)
+mend_rows(Refresh *refresh)
 {
 	Destination *destination = refresh->destination;
 	Mend mend = {.writer = destination,
 				 .batch_size = DEFAULT_MEND_BATCH,
 				 .is_delivery = refresh->route->is_loaded};
 	Comparison *comparison =
-		compare_begin(relation, (Views){refresh->snapshot, destination}, "true");
+		compare_begin(refresh->route->relid, (Views){refresh->cut, destination}, "true");
 
 	destination_use_planner(destination, PLANNER_ORDINARY);
 	destination_finish_or_raise(destination);
@@ -66,8 +69,7 @@ refresh_table(void *argument)
 {
 	Refresh *refresh = argument;
 	Destination *destination = refresh->destination;
-	Relation relation = table_open(refresh->route->relid, NoLock);
-	Target *target = initialize_target(destination, relation);
+	Target *target = initialize_target(destination, refresh->route->relid);
 	bool was_holding = destination->is_holding;
 
 	progress_set_phase("copying rows", target->name);
@@ -77,9 +79,9 @@ refresh_table(void *argument)
 	/* Frozen rows would show to readers whose other tables are still old. */
 	target->can_freeze &= !was_holding;
 	if (!refresh->route->is_loaded && owner_finds_empty(destination, target))
-		copy_table(destination, target, relation, refresh->snapshot);
+		copy_table(destination, target, &refresh->cut);
 	else
-		mend_rows(refresh, relation);
+		mend_rows(refresh);
 	if (!refresh->route->is_loaded)
 		position_store_loaded(
 			destination, refresh->route,
@@ -87,7 +89,6 @@ refresh_table(void *argument)
 	if (!was_holding)
 		destination_release(destination);
 	destination_finish_or_raise(destination);
-	table_close(relation, NoLock);
 	progress_advance(1, 0);
 }
 
@@ -203,7 +204,6 @@ refresh_in_transaction(Subscription *subscription)
 	Destination *destination = refresh.destination;
 	TimestampTz as_of;
 	Rows *script;
-	Cut cut;
 
 	position_claim(destination);
 	if (!position_load(destination, false))
@@ -212,22 +212,17 @@ refresh_in_transaction(Subscription *subscription)
 	refresh.baseline = schema_baseline(destination);
 
 	progress_set_phase("reading the schema", "");
-	cut_freeze_schema(subscription);
+	locks_freeze_schema(subscription);
 	as_of = GetCurrentTimestamp();
-	refresh.snapshot = cut_take(&cut);
-	script = catalog_query(
+	refresh.cut = cut_take();
+	script = publisher_query(
 		"SELECT *, dense_rank() OVER (ORDER BY guard COLLATE \"C\") - 1 AS guard_number"
-		" FROM replicate.refresh_steps($1::int, $2::int, $3::bool, $4::jsonb) ORDER BY ordinal",
-		PARAMETERS(integer_to_text(subscription->id),
-				   integer_to_text(remote_version(destination->remote)),
+		" FROM replicate.refresh_steps($1::replicate.terms, $2::int, $3::bool, $4::jsonb) ORDER BY ordinal",
+		PARAMETERS(subscription->terms, integer_to_text(remote_version(destination->remote)),
 				   subscription->replicates_ddl ? "t" : "f", refresh.baseline));
-	cut_allow_ddl();
-	lineage_begin_refresh(destination, cut.lsn);
-
-	PushActiveSnapshot(refresh.snapshot);
+	locks_allow_ddl();
+	lineage_begin_refresh(destination, refresh.cut.lsn);
 	transfer(&refresh, script);
-	PopActiveSnapshot();
-	UnregisterSnapshot(refresh.snapshot);
 	conflict_fetch_all(destination->remote, subscription->token, subscription->name);
 	catalog_query(
 		"SELECT replicate.note_refresh($1::int, $2::uuid, $3::jsonb, $4::bigint, $5::timestamptz, $6::bigint)",
@@ -251,7 +246,8 @@ refresh_subscriber(int32 id, bool only_if_due)
 	catalog_query("SELECT replicate.begin_refresh($1::int)", PARAMETERS(integer_to_text(id)));
 
 	/* A session can be quicker than the manager. */
-	catalog_query("SELECT replicate.note_run()", NO_PARAMETERS);
+	publisher_select_for(id);
+	publisher_query("SELECT replicate.note_run()", NO_PARAMETERS);
 	subscription = subscription_load(id);
 	if (subscription != NULL && (subscription->is_runnable || !only_if_due))
 	{

@@ -8,5 +8,6 @@
 #include "sync/mismatch.h"
 
 extern void retrieve_table(Comparison *comparison, const bool *wanted, int64 *counts);
+extern void retrieve_serve(Bytes *request, StringInfo reply);
 
 #endif

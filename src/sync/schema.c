@@ -10,7 +10,7 @@
 
 #include "apply/position.h"
 #include "apply/steps.h"
-#include "catalog/role.h"
+#include "publisher/link.h"
 #include "sync/progress.h"
 #include "sync/schema.h"
 
@@ -44,8 +44,8 @@ write_script(void *argument)
 {
 	Scripting *scripting = argument;
 
-	settings_push((Setting[]){{"lock_timeout", "500ms"}, {NULL}});
-	scripting->script = catalog_query(
+	publisher_query("SELECT set_config('lock_timeout', '500ms', true)", NO_PARAMETERS);
+	scripting->script = publisher_query(
 		"SELECT *, dense_rank() OVER (ORDER BY guard COLLATE \"C\") - 1 AS guard_number"
 		" FROM replicate.script_articles($1::int, $2::int) ORDER BY ordinal",
 		PARAMETERS(integer_to_text(scripting->subscription->publication),

@@ -15,7 +15,8 @@
 /* Or it would go on capturing what it is sent, for subscriptions that are the original's. */
 static const char stop_publishing[] =
 	"SELECT replicate.drop_subscription(subscription) FROM replicate.subscriptions;"
-	" SELECT replicate.drop_publication(publication) FROM replicate.publications";
+	" SELECT replicate.drop_publication(publication) FROM replicate.publications;"
+	" SELECT replicate.drop_distributor() WHERE replicate.is_distributed()";
 
 /* Returns the tables that the queue has changes of in (after, end], as an array's text. */
 static char *

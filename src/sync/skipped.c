@@ -12,26 +12,21 @@
 #include "utils/memutils.h"
 #include "utils/rel.h"
 
+#include "publisher/link.h"
 #include "queue/changes.h"
 #include "queue/reader.h"
 #include "sync/progress.h"
 #include "sync/skipped.h"
 
-/*
- * A later change of key can carry a stale out-of-line value to a key that the queue does not name.
+/* A later change of key can carry a stale out-of-line value to a key that the queue does not name.
  */
 static bool
-has_out_of_line_values(Relation relation)
+has_out_of_line_values(Oid relid)
 {
-	Relation toast;
-	bool has_values;
-
-	if (!OidIsValid(relation->rd_rel->reltoastrelid))
-		return false;
-	toast = table_open(relation->rd_rel->reltoastrelid, AccessShareLock);
-	has_values = RelationGetNumberOfBlocks(toast) > 0;
-	table_close(toast, AccessShareLock);
-	return has_values;
+	return publisher_query(
+			   "SELECT FROM pg_class WHERE oid = $1::oid AND pg_relation_size(nullif(reltoastrelid, 0)) > 0",
+			   PARAMETERS(integer_to_text(relid)))
+			   ->count > 0;
 }
 
 static List *
@@ -47,7 +42,7 @@ add_suspect(List *suspects, Row row)
 static bool
 read_suspects(ChangeCursor *cursor, const Mend *mend, List **suspects)
 {
-	const Shape *shape = mend->comparison->source.target->shape;
+	const Shape *shape = mend->comparison->digest.target->shape;
 	const FrameChange *change = &cursor->change;
 
 	while (list_length(*suspects) < mend->batch_size && changes_next(cursor))
@@ -79,7 +74,7 @@ skipped_mend_keys(Mend *mend, XLogRecPtr lsn)
 	/* The keys of withheld rows must not be looked up on the subscriber. */
 	if (cursor == NULL || !queue_has_pieces(&cursor->manifest) ||
 		comparison->digest.published != NULL || !comparison->digest.target->has_unique_key ||
-		has_out_of_line_values(comparison->source.relation))
+		has_out_of_line_values(comparison->digest.target->shape->relid))
 		return false;
 	context = AllocSetContextCreate(CurrentMemoryContext, "skipped keys", ALLOCSET_DEFAULT_SIZES);
 	caller = MemoryContextSwitchTo(context);

@@ -11,11 +11,11 @@
 
 #include "access/table.h"
 #include "access/xlog.h"
-#include "tcop/utility.h"
 #include "miscadmin.h"
 #include "optimizer/optimizer.h"
 #include "storage/ipc.h"
 #include "storage/lmgr.h"
+#include "tcop/utility.h"
 #include "utils/builtins.h"
 #include "utils/guc.h"
 #include "utils/lsyscache.h"
@@ -29,11 +29,14 @@
 #include "apply/owner.h"
 #include "apply/position.h"
 #include "apply/sequences.h"
+#include "catalog/publisher.h"
 #include "catalog/role.h"
+#include "publisher/wal.h"
 #include "queue/reader.h"
 #include "sync/condition.h"
 #include "sync/cut.h"
 #include "sync/initialize.h"
+#include "sync/locks.h"
 #include "sync/refresh.h"
 #include "worker/audit.h"
 #include "worker/await.h"
@@ -99,7 +102,8 @@ require_nothing_pending(const Audit *audit, const Cut *cut, Oid relid, const Pos
 	if (cut_is_ahead(cut, audit->subscription, relid, position->lsn))
 		ereport(
 			ERROR, errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
-			errmsg("cannot compare table \"%s\", which has changes pending", get_rel_name(relid)),
+			errmsg("cannot compare table \"%s\", which has changes pending",
+				   source_table_name(relid)),
 			errdetail("Subscription \"%s\" is paused or stopped, or has an apply_delay.",
 					  audit->subscription->name),
 			errhint(
@@ -107,18 +111,16 @@ require_nothing_pending(const Audit *audit, const Cut *cut, Oid relid, const Pos
 				name, name));
 }
 
-/* Begins a transaction there, and returns a registered snapshot that should show the same rows. */
-static Snapshot
+/* Begins a transaction there, and returns a cut that should show the same rows. */
+static Cut
 align(Audit *audit, Destination *destination, Oid relid)
 {
 	bool holds = destination == audit->writer;
-	Snapshot aligned = NULL;
 
-	while (aligned == NULL)
+	for (;;)
 	{
 		XLogRecPtr head = queue_head();
-		Cut cut;
-		Snapshot snapshot = cut_take(&cut);
+		Cut cut = cut_take();
 		bool is_delivered = catch_up(audit, cut.lsn, relid);
 
 		if (holds && audit->is_unaligned)
@@ -129,22 +131,19 @@ align(Audit *audit, Destination *destination, Oid relid)
 			compare_begin_reading(destination, destination_route(destination, relid)->target);
 		read_position(audit, destination, holds);
 		if (audit->is_unaligned)
-			return snapshot;
+			return cut;
+
 		if (!is_delivered || destination->position.lsn < head)
 			require_nothing_pending(audit, &cut, relid, &destination->position);
-		aligned = cut_extend(snapshot, &cut, head, destination->position.lsn);
-		UnregisterSnapshot(snapshot);
-		if (aligned == NULL)
-		{
-			destination_roll_back(destination, NULL);
-			destination_finish_or_raise(destination);
-		}
+		if (cut_extend(&cut, head, destination->position.lsn))
+			return cut;
+		destination_roll_back(destination, NULL);
+		destination_finish_or_raise(destination);
 	}
-	return aligned;
 }
 
 /* Serves as Mend.hold. */
-Snapshot
+Cut
 audit_hold_delivery(void *argument, Oid relid)
 {
 	Audit *audit = argument;
@@ -159,10 +158,23 @@ typedef struct TableAudit
 {
 	Audit *audit;
 	Oid relid;
-	Node *condition;
+	char *condition;
 	AuditVisitor visit;
 	void *argument;
 } TableAudit;
+
+static Target *
+require_target(const Audit *audit, Oid relid)
+{
+	Target *target =
+		destination_route(audit->reader, relid) ? initialize_target(audit->reader, relid) : NULL;
+
+	if (target == NULL)
+		ereport(ERROR, errcode(ERRCODE_UNDEFINED_OBJECT),
+				errmsg("table \"%s\" is no longer published", source_table_name(relid)),
+				errhint("Try again."));
+	return target;
+}
 
 static void
 name_table(void *name)
@@ -175,27 +187,24 @@ audit_table(void *argument)
 {
 	const TableAudit *table = argument;
 	Audit *audit = table->audit;
-	Relation relation = table_open(table->relid, AccessShareLock);
-	ErrorContextCallback place = {error_context_stack, name_table,
-								  RelationGetRelationName(relation)};
+	ErrorContextCallback place = {error_context_stack, name_table, source_table_name(table->relid)};
 	Views views = {.destination = audit->reader};
 
 	error_context_stack = &place;
+	locks_take(list_make1_oid(table->relid));
 
 	/* DDL that came before our lock must be there, and the parents of a join filter must stay. */
 	if (audit->subscription->has_joins)
-		cut_lock_tables(join_tables(audit->subscription));
-	catch_up(audit, GetXLogInsertEndRecPtr(), table->relid);
+		locks_take(join_tables(audit->subscription));
+	catch_up(audit, publisher_lsn(), table->relid);
 	destination_forget_targets(audit->reader, destination_route(audit->reader, table->relid));
-	initialize_target(audit->reader, relation);
-	views.snapshot = align(audit, audit->reader, table->relid);
+	require_target(audit, table->relid);
+	views.cut = align(audit, audit->reader, table->relid);
 	table->visit(audit,
-				 compare_begin(relation, views, condition_to_sql(table->condition, table->relid)),
+				 compare_begin(table->relid, views, table->condition ? table->condition : "true"),
 				 table->argument);
 	compare_end_reading(audit->reader);
-	UnregisterSnapshot(views.snapshot);
 	error_context_stack = place.previous;
-	table_close(relation, AccessShareLock);
 	progress_advance(1, 0);
 }
 
@@ -230,21 +239,13 @@ connect_to_subscriber(const Audit *audit, const char *time_zone)
 
 /* Finds all that is wrong with a table before anything is changed. */
 static void
-check_table(const Audit *audit, Oid relid, Node *condition)
+check_table(const Audit *audit, Oid relid, const char *condition)
 {
-	Relation relation = table_open(relid, AccessShareLock);
-	Target *target;
+	Target *target = require_target(audit, relid);
 
-	if (destination_route(audit->reader, relid) == NULL)
-		ereport(ERROR, errcode(ERRCODE_UNDEFINED_OBJECT),
-				errmsg("table \"%s\" is no longer published", get_rel_name(relid)),
-				errhint("Try again."));
-	target = initialize_target(audit->reader, relation);
 	if (condition != NULL)
 		owner_query(audit->reader, target,
-					psprintf("SELECT FROM %s t WHERE %s LIMIT 0", target->relation,
-							 condition_to_sql(condition, relid)));
-	table_close(relation, AccessShareLock);
+					psprintf("SELECT FROM %s t WHERE %s LIMIT 0", target->relation, condition));
 }
 
 /* Its own changes would look like drift, and the workers cannot see what it has configured. */
@@ -259,7 +260,7 @@ require_clean_transaction(const List *relids)
 		LOCKTAG tag;
 
 		SET_LOCKTAG_RELATION(tag, MyDatabaseId, lfirst_oid(cell));
-		has_written |= LockHeldByMe(&tag, RowExclusiveLock, true);
+		has_written |= !publisher_is_remote() && LockHeldByMe(&tag, RowExclusiveLock, true);
 	}
 	if (has_written)
 		ereport(
@@ -306,13 +307,15 @@ audit_tables(Audit *audit, AuditVisitor visit, void *argument)
 
 	foreach(cell, request->relids)
 	{
-		conditions = lappend(conditions, request->condition
-											 ? condition_parse(request->condition, lfirst_oid(cell),
-															   request->search_path)
-											 : NULL);
+		bool is_mutable = false;
+
+		conditions = lappend(
+			conditions, request->condition ? condition_to_sql(request->condition, lfirst_oid(cell),
+															  request->search_path, &is_mutable)
+										   : NULL);
 
 		/* What a day is, in "at::date", is for the caller to say. */
-		if (contain_mutable_functions(llast(conditions)))
+		if (is_mutable)
 			time_zone = pstrdup(GetConfigOption("TimeZone", false, false));
 	}
 	level = settings_push(value_settings);
@@ -320,9 +323,8 @@ audit_tables(Audit *audit, AuditVisitor visit, void *argument)
 		(Setting[]){{"row_security", "off"}, {time_zone ? "TimeZone" : NULL, time_zone}, {NULL}});
 
 	/* The first copy, or a backlog, is not waited for under any lock. */
-	audit->subscription = load_subscription(request->subscription);
 	if (!audit->subscription->is_snapshot)
-		await_delivery(request->subscription, GetXLogInsertEndRecPtr(), InvalidOid);
+		await_delivery(request->subscription, publisher_lsn(), InvalidOid);
 	else if (!audit->subscription->is_rewound)
 		await_refresh(request->subscription, 0, DT_NOEND);
 	audit->subscription = load_subscription(request->subscription);
@@ -332,7 +334,7 @@ audit_tables(Audit *audit, AuditVisitor visit, void *argument)
 	if (request->delivers && !audit->is_unaligned)
 	{
 		take_over_delivery(audit);
-		catch_up(audit, GetXLogInsertEndRecPtr(), InvalidOid);
+		catch_up(audit, publisher_lsn(), InvalidOid);
 	}
 	foreach(cell, request->relids)
 		check_table(audit, lfirst_oid(cell), list_nth(conditions, foreach_current_index(cell)));
@@ -394,6 +396,7 @@ audit_run(AuditRequest request, AuditVisitor visit, void *argument)
 
 	PreventCommandDuringRecovery("a comparison");
 	registry_require();
+	audit.subscription = load_subscription(request.subscription);
 	require_clean_transaction(request.relids);
 	registry_begin_session(request.subscription);
 	PG_ENSURE_ERROR_CLEANUP(registry_end_session, (Datum) 0);

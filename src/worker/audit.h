@@ -36,6 +36,6 @@ typedef void (*AuditVisitor)(Audit *audit, Comparison *comparison, void *argumen
 
 extern void audit_run(AuditRequest request, AuditVisitor visit, void *argument);
 extern void audit_refresh(int32 subscription);
-extern Snapshot audit_hold_delivery(void *argument, Oid relid);
+extern Cut audit_hold_delivery(void *argument, Oid relid);
 
 #endif

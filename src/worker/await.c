@@ -9,7 +9,9 @@
 #include "utils/memutils.h"
 #include "utils/timestamp.h"
 
+#include "catalog/publisher.h"
 #include "catalog/query.h"
+#include "publisher/link.h"
 #include "queue/reader.h"
 #include "task.h"
 #include "wait_event.h"
@@ -68,9 +70,10 @@ static void
 yield_to_waiters(Oid relid)
 {
 	/* LockHasWaiters() cannot be asked about a lock that was taken by the fast path. */
-	Rows *waiters = catalog_query(
-		"SELECT FROM pg_locks WHERE relation = $1::oid AND database = $2::oid AND NOT granted",
-		PARAMETERS(integer_to_text(relid), integer_to_text(MyDatabaseId)));
+	Rows *waiters = publisher_query(
+		"SELECT FROM pg_locks JOIN pg_database d ON d.oid = database"
+		" WHERE relation = $1::oid AND datname = current_database() AND NOT granted",
+		PARAMETERS(integer_to_text(relid)));
 
 	if (waiters->count > 0)
 		ereport(
@@ -221,7 +224,8 @@ await_queued(Destination *destination, XLogRecPtr lsn)
 {
 	while (await_read_extent().queued < lsn)
 	{
-		registry_request_capture(Min(lsn, GetXLogInsertEndRecPtr()), true);
+		registry_request_capture(publisher_is_remote() ? lsn : Min(lsn, GetXLogInsertEndRecPtr()),
+								 true);
 		remote_idle(destination->remote, AGENT_POLL_MS);
 	}
 }

@@ -13,6 +13,7 @@
 #include "apply/lineage.h"
 #include "apply/position.h"
 #include "compat.h"
+#include "publisher/wal.h"
 #include "queue/reader.h"
 #include "sync/seed.h"
 #include "task.h"
@@ -51,7 +52,7 @@ start_afresh(Agent *agent)
 	QueueRow start;
 
 	/* If the slot has been lost, this waits for the gap, and starts after it. */
-	await_queued(agent->destination, GetXLogInsertEndRecPtr());
+	await_queued(agent->destination, publisher_lsn());
 	if (XLogRecPtrIsInvalid(trusted_head) ? !queue_read_head(&start)
 										  : !queue_read_row_at(trusted_head, &start))
 		queue_report_gap();

@@ -94,6 +94,9 @@ after_commit(void)
 		request_manager(MyDatabaseId);
 	else if (wakes_workers)
 		registry_wake(WORKER_MANAGER);
+	/* A remote distributor must hear of it too. */
+	if (restarts != NIL || wakes_workers)
+		registry_wake(WORKER_CAPTURE);
 	if (XactLastCommitEnd != last_commit && replorigin_session_origin != DoNotReplicateId &&
 		OidIsValid(MyDatabaseId))
 		registry_note_commit(XactLastCommitEnd, wakes_workers);

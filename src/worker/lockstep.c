@@ -18,10 +18,13 @@
 #include "apply/join.h"
 #include "apply/owner.h"
 #include "apply/position.h"
+#include "publisher/link.h"
+#include "publisher/wal.h"
 #include "queue/reader.h"
 #include "sync/copy.h"
 #include "sync/cut.h"
 #include "sync/initialize.h"
+#include "sync/locks.h"
 #include "worker/await.h"
 #include "worker/lockstep.h"
 #include "worker/registry.h"
@@ -40,35 +43,32 @@ capture_reaches(XLogRecPtr lsn)
 static Rows *
 moves_of(const Subscription *subscription, const JoinLink *link)
 {
-	return catalog_query(
+	return publisher_query(
 		"SELECT * FROM replicate.join_moves($1::int, $2::oid, $3::jsonb, $4::jsonb) ORDER BY depth",
 		PARAMETERS(integer_to_text(subscription->publication), integer_to_text(link->child),
 				   link->has_all_keys ? NULL : psprintf("[%s]", link->keys->data),
 				   subscription->parameters));
 }
 
-/* Removes one table's from the subscriber.  Given a snapshot, then copies those that it shows. */
+/* Removes one table's from the subscriber.  Given a cut, then copies those that it shows. */
 static void
-move(Destination *destination, const Rows *moves, int row, Snapshot snapshot)
+move(Destination *destination, const Rows *moves, int row, const Cut *cut)
 {
 	Oid relid = (Oid) rows_integer(moves, row, "relid");
 	const Route *route = destination_route(destination, relid);
-	Relation relation;
 	Target *target;
 
 	if (route == NULL || !route->is_loaded)
 		return;
-	relation = table_open(relid, AccessShareLock);
 	destination_finish_or_raise(destination);
-	target = initialize_target(destination, relation);
+	target = initialize_target(destination, relid);
 	destination_use_planner(destination, PLANNER_ORDINARY);
 	owner_run_on(destination, target,
 				 psprintf("DELETE FROM %s t WHERE (%s) AND %s", target->relation,
 						  target_scope(target), rows_text(moves, row, "there")),
 				 NULL);
-	if (snapshot != NULL)
-		copy_rows(destination, target, relation, snapshot, rows_text(moves, row, "here"));
-	table_close(relation, NoLock);
+	if (cut != NULL)
+		copy_rows(destination, target, cut, rows_text(moves, row, "here"));
 }
 
 /*
@@ -76,7 +76,7 @@ move(Destination *destination, const Rows *moves, int row, Snapshot snapshot)
  * parent, so those that have come ahead of theirs are removed only on the way down.
  */
 static void
-move_children(Destination *destination, Snapshot snapshot)
+move_children(Destination *destination, const Cut *cut)
 {
 	List *all_moves = NIL;
 	ListCell *cell;
@@ -91,7 +91,7 @@ move_children(Destination *destination, Snapshot snapshot)
 	}
 	foreach(cell, all_moves)
 		for (int row = 0; row < ((Rows *) lfirst(cell))->count; row++)
-			move(destination, lfirst(cell), row, snapshot);
+			move(destination, lfirst(cell), row, cut);
 }
 
 /*
@@ -147,7 +147,7 @@ begin_holding(Destination *destination)
 }
 
 static void
-deliver_round(Applier *applier, const QueueExtent *extent, const List *relids, Snapshot snapshot)
+deliver_round(Applier *applier, const QueueExtent *extent, const List *relids, const Cut *cut)
 {
 	Destination *destination = applier->destination;
 	MemoryContext context =
@@ -155,7 +155,7 @@ deliver_round(Applier *applier, const QueueExtent *extent, const List *relids, S
 	MemoryContext caller = CurrentMemoryContext;
 	uint64 migrations = applier->migrations;
 
-	destination->joins = join_begin(destination->subscription, snapshot);
+	destination->joins = join_begin(destination->subscription, cut);
 	note_uneven_cuts(destination, relids);
 	begin_holding(destination);
 	MemoryContextSwitchTo(context);
@@ -171,7 +171,7 @@ deliver_round(Applier *applier, const QueueExtent *extent, const List *relids, S
 		begin_holding(destination);
 	}
 	if (applier->reader.lsn >= extent->head)
-		move_children(destination, snapshot);
+		move_children(destination, cut);
 	else
 		note_unmoved_children(destination, relids, true);
 	destination_release(destination);
@@ -188,8 +188,7 @@ deliver_round(Applier *applier, const QueueExtent *extent, const List *relids, S
 bool
 lockstep_deliver(Applier *applier, QueueExtent *extent)
 {
-	Snapshot aligned = NULL;
-	Snapshot snapshot;
+	bool is_aligned;
 	List *relids;
 	QueueRow head;
 	bool began;
@@ -197,27 +196,24 @@ lockstep_deliver(Applier *applier, QueueExtent *extent)
 
 	if (applier->reader.lsn >= extent->head || GetCurrentTimestamp() < applier->reader.held_until)
 		return true;
-	if (!capture_reaches(GetXLogInsertEndRecPtr()))
+	if (!capture_reaches(publisher_lsn()))
 		return false;
 
 	began = catalog_begin();
 	relids = join_tables(applier->destination->subscription);
-	cut_lock_tables(relids);
+	locks_take(relids);
 	if (!queue_read_head(&head))
 		queue_report_gap();
-	snapshot = cut_take(&cut);
-	if (capture_reaches(cut.lsn))
+	cut = cut_take();
+	is_aligned = capture_reaches(cut.lsn);
+	if (is_aligned)
 	{
 		*extent = registry_read_extent();
 		extent->early_stream = 0;
-		aligned = extent->queued >= cut.lsn
-					  ? cut_extend(snapshot, &cut, head.last.lsn, extent->head)
-					  : NULL;
+		is_aligned = extent->queued >= cut.lsn && cut_extend(&cut, head.last.lsn, extent->head);
 	}
-	if (aligned != NULL)
-		deliver_round(applier, extent, relids, aligned);
-	UnregisterSnapshot(aligned);
-	UnregisterSnapshot(snapshot);
+	if (is_aligned)
+		deliver_round(applier, extent, relids, &cut);
 	catalog_end(began);
-	return aligned != NULL;
+	return is_aligned;
 }

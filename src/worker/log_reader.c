@@ -13,6 +13,7 @@
 #include "miscadmin.h"
 #include "pgstat.h"
 #include "replication/decode.h"
+#include "storage/ipc.h"
 #include "utils/snapmgr.h"
 #include "utils/timestamp.h"
 
@@ -37,6 +38,16 @@
 #define BUSY_PAUSE_MS 3
 
 #define RECORDS_BETWEEN_CHECKS 16384
+
+/* Passed in bgw_extra. */
+typedef struct LogReaderStart
+{
+	dsm_handle channel;
+	int registry_index; /* of the queue writer's entry */
+} LogReaderStart;
+
+/* In the process that has started it */
+static BackgroundWorkerHandle *log_reader = NULL;
 
 static CaptureSignals *signals;
 static LogicalDecodingContext *decoding;
@@ -178,8 +189,8 @@ static void
 run_log_reader(void)
 {
 	signals->log_reader = MyLatch;
-	decoding = slot_start_decoding(channel_durable(), read_page);
-	last_watermark = Max(channel_durable(), MyReplicationSlot->data.confirmed_flush);
+	decoding = slot_start_decoding(channel_start().watermark, read_page);
+	last_watermark = Max(channel_start().watermark, MyReplicationSlot->data.confirmed_flush);
 	refresh_snapshot();
 
 	/* Commits before this point had nobody to wake. */
@@ -222,4 +233,34 @@ log_reader_main(Datum argument)
 	channel_attach(start.channel);
 	process_connect(DatumGetObjectId(argument));
 	process_guard(run_log_reader, pass_error_on);
+}
+
+/* DROP DATABASE needs the slot released by the time that the caller is seen to be gone. */
+static void
+stop_log_reader(int code, Datum argument)
+{
+	AbortOutOfAnyTransaction();
+	TerminateBackgroundWorker(log_reader);
+	WaitForBackgroundWorkerShutdown(log_reader);
+	my_worker->capture.log_reader = NULL;
+}
+
+/* It sends to the calling process, which has capture's entry in the registry, and ends with that.
+ */
+void
+log_reader_start(ChannelStart queue)
+{
+	LogReaderStart start = {channel_create(queue), (int) (my_worker - registry->workers)};
+	BackgroundWorker process;
+
+	process_describe(&process, "log_reader_main", "log reader");
+	process.bgw_main_arg = ObjectIdGetDatum(MyDatabaseId);
+	process.bgw_notify_pid = MyProcPid;
+	memcpy(process.bgw_extra, &start, sizeof(start));
+	if (!RegisterDynamicBackgroundWorker(&process, &log_reader))
+		ereport(ERROR, errcode(ERRCODE_CONFIGURATION_LIMIT_EXCEEDED),
+				errmsg("no background worker is free for the log reader"),
+				errhint("Raise max_worker_processes and restart the server."));
+	before_shmem_exit(stop_log_reader, (Datum) 0);
+	channel_watch_sender(log_reader);
 }

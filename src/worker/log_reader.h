@@ -5,13 +5,8 @@
 #ifndef REPLICATE_LOG_READER_H
 #define REPLICATE_LOG_READER_H
 
-#include "storage/dsm.h"
+#include "capture/channel.h"
 
-/* Passed in bgw_extra. */
-typedef struct LogReaderStart
-{
-	dsm_handle channel;
-	int registry_index; /* of the queue writer's entry */
-} LogReaderStart;
+extern void log_reader_start(ChannelStart queue);
 
 #endif

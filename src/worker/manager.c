@@ -14,6 +14,7 @@
 #include "utils/timestamp.h"
 
 #include "capture/slot.h"
+#include "catalog/publisher.h"
 #include "catalog/query.h"
 #include "worker/process.h"
 #include "worker/trace.h"
@@ -51,24 +52,27 @@ load_wanted_workers(void)
 }
 
 static bool
-has_publications(const char *condition)
+has_duty(const char *duty)
 {
-	return catalog_query(
-			   psprintf("SELECT FROM replicate.publication_settings WHERE %s LIMIT 1", condition),
-			   NO_PARAMETERS)
-			   ->count > 0;
+	return catalog_is_installed() &&
+		   rows_boolean(catalog_query("TABLE replicate.duties", NO_PARAMETERS), 0, duty);
 }
 
 /* Returns false if that has to wait for capture to end. */
 static bool
 remove_slot(bool is_installed)
 {
-	if (registry_has_workers(MyDatabaseId, WORKER_CAPTURE))
+	bool is_capturing;
+
+	LWLockAcquire(registry->lock, LW_SHARED);
+	is_capturing = registry_find((WorkerKey){MyDatabaseId, WORKER_CAPTURE, THIS_DATABASE}) != NULL;
+	LWLockRelease(registry->lock);
+	if (is_capturing)
 		return false;
 
 	/* In this order, a crash in between leaves a slot that the next manager drops. */
 	if (is_installed)
-		catalog_query("SELECT replicate.reset_queue()", NO_PARAMETERS);
+		catalog_query("SELECT replicate.reset_queue(0)", NO_PARAMETERS);
 	slot_drop();
 	return true;
 }
@@ -142,13 +146,13 @@ manage(bool was_woken)
 	long review_ms;
 	long limit_ms;
 
-	if (is_installed && has_publications("true"))
+	if (has_duty("has_publications"))
 		catalog_query("SELECT replicate.note_run()", NO_PARAMETERS);
 	all_fit = registry_reconcile(wanted);
 
-	if (!(is_installed && has_publications("kind <> 'snapshot'")) && !remove_slot(is_installed))
+	if (!has_duty("needs_slot") && !remove_slot(is_installed))
 		return EXIT_POLL_MS;
-	if (!is_installed || !has_publications("true"))
+	if (!has_duty("has_publications"))
 		return wanted != NIL ? BUSY_INTERVAL_MS : -1;
 
 	trace_commit_token();

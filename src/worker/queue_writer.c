@@ -17,8 +17,10 @@
 
 #include "capture/channel.h"
 #include "catalog/capture.h"
+#include "catalog/publisher.h"
 #include "catalog/query.h"
 #include "queue/writer.h"
+#include "worker/feed.h"
 #include "worker/log_reader.h"
 #include "worker/process.h"
 
@@ -26,35 +28,31 @@
 #define FLUSH_INTERVAL_MS 250
 #define ROTATION_RETRY_MS 1000
 
-static BackgroundWorkerHandle *log_reader = NULL;
-
-/* DROP DATABASE needs the slot released by the time that this worker is seen to be gone. */
-static void
-stop_log_reader(int code, Datum argument)
+/* Where the messages come from: this database's log reader, or a remote publisher's. */
+typedef struct Inlet
 {
-	AbortOutOfAnyTransaction();
-	TerminateBackgroundWorker(log_reader);
-	WaitForBackgroundWorkerShutdown(log_reader);
-	my_worker->capture.log_reader = NULL;
+	void (*start)(XLogRecPtr watermark);
+	bool (*receive)(Message *message, Bytes *body);
+	void (*set_durable)(XLogRecPtr watermark);
+	void (*sleep)(long timeout_ms);
+} Inlet;
+
+static const Inlet *inlet;
+
+static void
+start_here(XLogRecPtr watermark)
+{
+	log_reader_start((ChannelStart){watermark});
 }
 
 static void
-start_log_reader(XLogRecPtr watermark)
+sleep_here(long timeout_ms)
 {
-	LogReaderStart start = {channel_create(watermark), (int) (my_worker - registry->workers)};
-	BackgroundWorker process;
-
-	process_describe(&process, "log_reader_main", "log reader");
-	process.bgw_main_arg = ObjectIdGetDatum(MyDatabaseId);
-	process.bgw_notify_pid = MyProcPid;
-	memcpy(process.bgw_extra, &start, sizeof(start));
-	if (!RegisterDynamicBackgroundWorker(&process, &log_reader))
-		ereport(ERROR, errcode(ERRCODE_CONFIGURATION_LIMIT_EXCEEDED),
-				errmsg("no background worker is free for the log reader"),
-				errhint("Raise max_worker_processes and restart the server."));
-	before_shmem_exit(stop_log_reader, (Datum) 0);
-	channel_watch_sender(log_reader);
+	process_sleep(timeout_ms, WAIT_FOR_WORK);
 }
+
+static const Inlet local_inlet = {start_here, channel_receive, channel_set_durable, sleep_here};
+static const Inlet remote_inlet = {feed_start, feed_receive, feed_set_durable, feed_sleep};
 
 static void
 store_message(QueueWriter *writer, const Message *message, Bytes body)
@@ -123,7 +121,7 @@ store_messages(QueueWriter *writer, XLogRecPtr *decoded_lsn)
 	Message message;
 	Bytes body;
 
-	while (size < COMMIT_SIZE && channel_receive(&message, &body))
+	while (size < COMMIT_SIZE && inlet->receive(&message, &body))
 	{
 		if (message.kind != MESSAGE_PROGRESS)
 			began |= catalog_begin();
@@ -144,7 +142,7 @@ flush_and_rotate(QueueWriter *writer)
 
 	catalog_end(began);
 	XLogFlush(XactLastCommitEnd);
-	channel_set_durable(writer->watermark);
+	inlet->set_durable(writer->watermark);
 	pgstat_report_stat(false);
 	return has_room;
 }
@@ -186,9 +184,8 @@ write_queue(QueueWriter *writer)
 		}
 		MemoryContextReset(CurrentMemoryContext);
 		if (size < 0)
-			process_sleep(flush_due == DT_NOEND ? -1
-												: TimestampDifferenceMilliseconds(now, flush_due),
-						  WAIT_FOR_WORK);
+			inlet->sleep(flush_due == DT_NOEND ? -1
+											   : TimestampDifferenceMilliseconds(now, flush_due));
 	}
 }
 
@@ -199,8 +196,15 @@ run_queue_writer(void)
 	QueueWriter *writer;
 	bool began;
 
-	if (!catalog_is_installed() || !capture_is_wanted())
+	current_publisher = my_worker->key.subscription;
+	if (!catalog_is_installed())
 		return;
+	publisher_lock(current_publisher, false);
+	if (!capture_is_wanted())
+		return;
+	inlet = publisher_is_remote() ? &remote_inlet : &local_inlet;
+	if (publisher_is_remote())
+		feed_connect();
 	began = catalog_begin();
 	writer = writer_open(TopMemoryContext);
 	catalog_end(began);
@@ -210,7 +214,8 @@ run_queue_writer(void)
 	announce(writer, InvalidXLogRecPtr);
 	pg_atomic_write_u64(&my_worker->capture.caught_up_at, 0);
 	MemoryContextSwitchTo(TopMemoryContext);
-	start_log_reader(writer->watermark);
+	inlet->start(writer->watermark);
+	inlet->set_durable(writer->watermark);
 	MemoryContextSwitchTo(work_context);
 	write_queue(writer);
 }

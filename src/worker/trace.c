@@ -14,7 +14,8 @@
 #include "utils/timestamp.h"
 
 #include "capture/marks.h"
-#include "catalog/query.h"
+#include "catalog/publisher.h"
+#include "publisher/link.h"
 #include "wait_event.h"
 #include "worker/registry.h"
 #include "worker/trace.h"
@@ -68,11 +69,51 @@ obtain_token(uint64 *ticket, Trace *trace)
 	return manager->trace.lsn;
 }
 
+/* Takes a time-out in microseconds, and returns the token's position and how long its commit took.
+ */
+void
+trace_serve_token(Bytes *request, StringInfo reply)
+{
+	TimestampTz start = GetCurrentTimestamp();
+	TimestampTz deadline = start + (int64) bytes_take64(request);
+	XLogRecPtr token = InvalidXLogRecPtr;
+	Trace trace = {.committed_at = start};
+	uint64 ticket = 0;
+
+	while (XLogRecPtrIsInvalid(token) && GetCurrentTimestamp() < deadline)
+	{
+		ConditionVariableTimedSleep(&registry->changed, RECHECK_MS,
+									wait_event_for(WAIT_FOR_WORKERS));
+		LWLockAcquire(registry->lock, LW_EXCLUSIVE);
+		token = obtain_token(&ticket, &trace);
+		LWLockRelease(registry->lock);
+	}
+	ConditionVariableCancelSleep();
+	bytes_put64(reply, token);
+	bytes_put64(reply, Max(trace.committed_at - start, 0));
+}
+
+/* A remote publisher's clock may be off, so the time is told by ours. */
+static XLogRecPtr
+request_token(TimestampTz deadline, Trace *trace)
+{
+	StringInfo request = makeStringInfo();
+	TimestampTz start = GetCurrentTimestamp();
+	XLogRecPtr token;
+	Bytes reply;
+
+	bytes_put64(request, Max(deadline - start, 0));
+	reply = publisher_call(SERVICE(trace_serve_token), request);
+	token = bytes_take64(&reply);
+	trace->committed_at = XLogRecPtrIsInvalid(token) ? 0 : start + (int64) bytes_take64(&reply);
+	return token;
+}
+
 /* Notes where the token has got to, and says if that is everywhere.  The caller holds the lock. */
 static bool
 observe(XLogRecPtr token, const List *subscriptions, Trace *trace)
 {
-	Worker *capture = registry_find((WorkerKey){MyDatabaseId, WORKER_CAPTURE, 0});
+	Worker *capture = registry_find((WorkerKey){MyDatabaseId, WORKER_CAPTURE, current_publisher});
 	bool has_arrived = true;
 
 	for (int i = 0; i < list_length(subscriptions); i++)
@@ -100,19 +141,17 @@ Trace
 trace_follow_token(const List *subscriptions, TimestampTz deadline)
 {
 	Trace trace = {.delivered_at = palloc0(list_length(subscriptions) * sizeof(TimestampTz))};
-	XLogRecPtr token = InvalidXLogRecPtr;
-	uint64 ticket = 0;
+	XLogRecPtr token;
 	bool has_arrived = false;
 
 	registry_require();
-	while (!has_arrived && GetCurrentTimestamp() < deadline)
+	token = request_token(deadline, &trace);
+	while (!has_arrived && !XLogRecPtrIsInvalid(token) && GetCurrentTimestamp() < deadline)
 	{
 		ConditionVariableTimedSleep(&registry->changed, RECHECK_MS,
 									wait_event_for(WAIT_FOR_WORKERS));
 		LWLockAcquire(registry->lock, LW_EXCLUSIVE);
-		if (XLogRecPtrIsInvalid(token))
-			token = obtain_token(&ticket, &trace);
-		has_arrived = !XLogRecPtrIsInvalid(token) && observe(token, subscriptions, &trace);
+		has_arrived = observe(token, subscriptions, &trace);
 		LWLockRelease(registry->lock);
 	}
 	ConditionVariableCancelSleep();

@@ -8,6 +8,8 @@
 #include "datatype/timestamp.h"
 #include "nodes/pg_list.h"
 
+#include "format/bytes.h"
+
 /* A time is zero if the token did not get there. */
 typedef struct Trace
 {
@@ -18,5 +20,6 @@ typedef struct Trace
 
 extern void trace_commit_token(void);
 extern Trace trace_follow_token(const List *subscriptions, TimestampTz deadline);
+extern void trace_serve_token(Bytes *request, StringInfo reply);
 
 #endif

@@ -145,9 +145,12 @@ $$;
 
 -- The major versions to write steps for.  A later subscription may start from a backup, and need them too.
 CREATE FUNCTION replicate.subscriber_versions(publication int) RETURNS int[] LANGUAGE sql STABLE
-    RETURN coalesce((SELECT array_agg(DISTINCT server_version) FROM replicate.subscription_settings
-                       JOIN replicate.subscription_state USING (id)
-                      WHERE publication_id = publication AND server_version IS NOT NULL),
+    RETURN coalesce((SELECT array_agg(DISTINCT server_version)
+                       FROM (SELECT server_version FROM replicate.subscription_settings
+                               JOIN replicate.subscription_state USING (id) WHERE publication_id = publication
+                             UNION ALL
+                             SELECT unnest(distributed_versions) FROM replicate.capture_settings) v
+                      WHERE server_version IS NOT NULL),
                     ARRAY[current_setting('server_version_num')::int / 10000 * 10000]);
 
 /*

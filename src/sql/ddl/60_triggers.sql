@@ -96,14 +96,18 @@ LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
     PERFORM replicate.refresh_layouts(id, touched) FROM replicate.publication_settings
       WHERE NOT replicate_ddl;
+    WITH doubted AS (
+        SELECT publication_id, t.relid::oid
+          FROM replicate.publication_settings p JOIN replicate.publication_tables t ON t.publication_id = p.id
+         WHERE NOT p.replicate_ddl AND p.kind <> 'snapshot' AND t.relid::oid = ANY (rewritten || ARRAY(
+             SELECT attrelid FROM pg_attribute
+              WHERE attrelid = ANY (touched) AND atthasmissing AND age(xmin) <= 0))
+    ), told AS (
+        INSERT INTO replicate.table_rewrites
+        SELECT DISTINCT relid, now() FROM doubted WHERE replicate.is_distributed()
+            ON CONFLICT (relid) DO UPDATE SET rewritten_at = excluded.rewritten_at)
     INSERT INTO replicate.requested_checks (subscription_id, relid, mends)
-    SELECT s.id, t.relid, false
-      FROM replicate.publication_settings p
-      JOIN replicate.subscription_settings s ON s.publication_id = p.id
-      JOIN replicate.publication_tables t ON t.publication_id = p.id
-     WHERE NOT p.replicate_ddl AND p.kind <> 'snapshot' AND t.relid::oid = ANY (rewritten || ARRAY(
-         SELECT attrelid FROM pg_attribute
-          WHERE attrelid = ANY (touched) AND atthasmissing AND age(xmin) <= 0));
+    SELECT s.id, relid, false FROM doubted JOIN replicate.subscription_settings s USING (publication_id);
 END
 $$;
 

@@ -20,7 +20,9 @@ CREATE TABLE replicate.publisher_state (
     -- The epoch at which it was found to have lost what is queued
     rewound_in bigint,
     described_lsn pg_lsn,
-    digest text
+    digest text,
+    -- Differs after each administrative call there
+    administered text
 );
 
 CREATE TABLE replicate.remote_publications (
@@ -53,12 +55,12 @@ CREATE TABLE replicate.remote_articles (
     PRIMARY KEY (publication_id, relid)
 );
 
--- A filter is NULL, although there are filtered_columns, if only the publisher can evaluate it.
+-- See options_of_version().
 CREATE TABLE replicate.remote_versions (
     publisher int REFERENCES replicate.publisher_settings ON DELETE CASCADE,
     id bigint,
     options replicate.article_options NOT NULL,
-    filtered_columns int2[],
+    asked_columns int2[],
     PRIMARY KEY (publisher, id)
 );
 
@@ -97,6 +99,20 @@ UNION ALL
 SELECT r.id, publisher, source_id, r.name, kind, replicate_ddl, min_retention, max_retention,
        r.sync_with_backup, has_joins, is_dropped, origin, p.name
   FROM replicate.remote_publications r JOIN replicate.publisher_settings p ON p.id = publisher;
+
+CREATE FUNCTION replicate.find_publisher(name text) RETURNS replicate.publisher_settings
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    publisher replicate.publisher_settings;
+BEGIN
+    SELECT * INTO publisher FROM replicate.publisher_settings p WHERE p.name = find_publisher.name;
+    IF NOT FOUND THEN
+        PERFORM replicate.fail('undefined_object', format('publisher "%s" does not exist', name),
+                               'The publishers are listed in replicate.publishers.');
+    END IF;
+    RETURN publisher;
+END
+$$;
 
 CREATE FUNCTION replicate.publisher_of(publication int) RETURNS int LANGUAGE sql STABLE
 RETURN coalesce((SELECT publisher FROM replicate.remote_publications WHERE id = publication), 0);

@@ -2,27 +2,28 @@
 
 -- The subscriptions for which the queue is kept, and from where.
 CREATE VIEW replicate.queue_holders AS
-SELECT st.id, least(coalesce(durable_lsn, '0/0'), loader_lsn) AS needs_from,
+SELECT st.id, p.publisher, least(coalesce(durable_lsn, '0/0'), loader_lsn) AS needs_from,
        greatest(since + coalesce(apply_delay, '0'), CASE WHEN since IS NOT NULL THEN advanced_at END)
            + max_retention AS expires_at
   FROM replicate.subscription_state st JOIN replicate.subscription_settings s USING (id)
-  JOIN replicate.publication_settings p ON p.id = s.publication_id,
-       replicate.worker_report(st.id, 0) w,
-       replicate.next_commit_time(coalesce(w.lsn, applied_lsn, durable_lsn, '0/0')) since
+  JOIN replicate.offered_publications p ON p.id = s.publication_id,
+       replicate.worker_report(st.id, p.publisher) w,
+       replicate.next_commit_time(coalesce(w.lsn, applied_lsn, durable_lsn, '0/0'), p.publisher) since
  WHERE p.kind <> 'snapshot' AND expired_at IS NULL;
 
 -- The limit that each subscription is nearest to, its share of that, and how long a warning must stand.
 CREATE VIEW replicate.expiry_risks AS
 SELECT h.id, r.*
   FROM replicate.queue_holders h JOIN replicate.subscription_settings s USING (id)
-  JOIN replicate.publication_settings p ON p.id = s.publication_id,
+  JOIN replicate.offered_publications p ON p.id = s.publication_id,
        LATERAL (SELECT 'max_retention',
                        1 - extract(epoch FROM expires_at - now()) / extract(epoch FROM max_retention), interval '0'
                 UNION ALL
                 -- One that keeps up needs a segment that has just been sealed for a moment longer.
                 SELECT 'replicate.max_queue_size',
                        sum(replicate.segment_size(number)) / replicate.max_queue_size(), interval '5 s'
-                  FROM replicate.queue_segments WHERE state <> 'empty' AND (needed_until <= needs_from) IS NOT TRUE
+                  FROM replicate.queue_segments q
+                 WHERE q.publisher = h.publisher AND state <> 'empty' AND (needed_until <= needs_from) IS NOT TRUE
                 HAVING bool_or(needed_until IS NOT NULL)
                 ORDER BY 2 DESC NULLS LAST LIMIT 1) r(expiry_limit, share, notice);
 
@@ -62,16 +63,17 @@ $$;
 
 CREATE FUNCTION replicate.release_segments() RETURNS void
 LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
-    UPDATE replicate.queue_segments SET released_at = CASE WHEN released_at IS NULL THEN now() END
+    UPDATE replicate.queue_segments q SET released_at = CASE WHEN released_at IS NULL THEN now() END
      WHERE needed_until IS NOT NULL
-       AND (released_at IS NOT NULL) <> (needed_until <= ALL (SELECT needs_from FROM replicate.queue_holders))
+       AND (released_at IS NOT NULL) <> (needed_until <= ALL (
+               SELECT needs_from FROM replicate.queue_holders h WHERE h.publisher = q.publisher))
 $$;
 
-CREATE FUNCTION replicate.history_is_over_budget() RETURNS boolean
+CREATE FUNCTION replicate.history_is_over_budget(source int) RETURNS boolean
 LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
     SELECT coalesce(sum(replicate.segment_size(number)) FILTER (WHERE state = 'sealed'), 0)
            > replicate.history_size() OR bool_and(state <> 'empty')
-      FROM replicate.queue_segments
+      FROM replicate.queue_segments WHERE publisher = source
 $$;
 
 -- Frees the oldest segment, if every subscriber is past it and the history is over its budget.
@@ -82,11 +84,13 @@ DECLARE
     oldest replicate.queue_segments;
 BEGIN
     PERFORM replicate.release_segments();
-    SELECT * INTO oldest FROM replicate.queue_segments
+    SELECT * INTO oldest FROM replicate.queue_segments q
      WHERE released_at IS NOT NULL
-       AND ((SELECT sum(replicate.segment_size(number)) FROM replicate.queue_segments) > replicate.max_queue_size()
-            OR replicate.history_is_over_budget()
-            AND released_at <= now() - (SELECT max(min_retention) FROM replicate.publication_settings))
+       AND ((SELECT sum(replicate.segment_size(number)) FROM replicate.queue_segments
+              WHERE publisher = q.publisher) > replicate.max_queue_size()
+            OR replicate.history_is_over_budget(publisher)
+               AND released_at <= now() - (SELECT coalesce(max(min_retention), '0')
+                                             FROM replicate.offered_publications WHERE publisher = q.publisher))
      ORDER BY needed_until LIMIT 1;
     IF NOT FOUND THEN
         RETURN false;
@@ -95,7 +99,8 @@ BEGIN
     PERFORM replicate.empty_segment(oldest.number);
     UPDATE replicate.capture_state
        SET trimmed_until = greatest(trimmed_until, oldest.released_at),
-           last_gap = CASE WHEN gap_lsn >= oldest.needed_until THEN last_gap END;
+           last_gap = CASE WHEN gap_lsn >= oldest.needed_until THEN last_gap END
+     WHERE publisher = oldest.publisher;
     RETURN true;
 EXCEPTION WHEN lock_not_available THEN
     RETURN false;
@@ -110,20 +115,21 @@ LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
                      OR EXISTS (SELECT FROM replicate.unsettled_tables)
                      OR EXISTS (SELECT FROM replicate.queue_segments
                                  WHERE state = 'sealed' AND released_at IS NULL)
-                     OR max(min_retention) = '0' AND replicate.history_is_over_budget()
+                     OR EXISTS (SELECT FROM replicate.offered_publications GROUP BY publisher
+                                HAVING max(min_retention) = '0' AND replicate.history_is_over_budget(publisher))
                 THEN interval '0' ELSE min(least(max_retention, nullif(min_retention, '0'))) / 10 END
-      FROM replicate.publication_settings
+      FROM replicate.offered_publications
 $$;
 
 CREATE VIEW replicate.retention AS
 SELECT s.name AS subscription, p.min_retention, p.max_retention, b.oldest_backup,
        date_trunc('second', now() - b.oldest_backup) AS oldest_backup_age, h.expires_at, st.expired_at
   FROM replicate.subscription_settings s JOIN replicate.subscription_state st USING (id)
-  JOIN replicate.publication_settings p ON p.id = s.publication_id
+  JOIN replicate.offered_publications p ON p.id = s.publication_id
   LEFT JOIN replicate.queue_holders h ON h.id = s.id,
        LATERAL (SELECT CASE WHEN st.durable_lsn IS NOT NULL AND st.expired_at IS NULL
                             THEN greatest(st.started_at, trimmed_until) END
-                  FROM replicate.capture_state LIMIT 1) b(oldest_backup)
+                  FROM replicate.capture_state c WHERE c.publisher = p.publisher) b(oldest_backup)
  WHERE p.kind <> 'snapshot';
 COMMENT ON VIEW replicate.retention IS
     'How old a backup of each subscriber can still catch up from the queue, and when it would expire.';

@@ -16,7 +16,7 @@ LANGUAGE c STABLE AS 'MODULE_PATHNAME', 'replicate_started_from_backup';
 -- How far capture had got is a bound on where a backup ends.
 CREATE FUNCTION replicate.captured_lsn() RETURNS pg_lsn
 LANGUAGE sql
-RETURN (SELECT greatest(watermark, replicate.queue_head()) FROM replicate.capture_state);
+RETURN (SELECT greatest(watermark, replicate.queue_head()) FROM replicate.capture_state WHERE publisher = 0);
 
 /*
  * Unless this run began from a backup, one without the library may have come between it and the last
@@ -71,7 +71,7 @@ RETURN (SELECT least((ours).start_lsn, (theirs).start_lsn, pg_current_wal_insert
 CREATE FUNCTION replicate.start_over(subscription int, cause text) RETURNS void
 LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
     UPDATE replicate.subscription_settings
-       SET init = 'again', last_initial_article = (SELECT coalesce(max(id), 0) FROM replicate.publication_tables),
+       SET init = 'again', last_initial_article = replicate.last_article(publication_id),
            incarnation = DEFAULT, seed = NULL, dumped_at = NULL,
            trusted_head = NULL, trusted_lsn = NULL, trusted_snapshot = NULL
      WHERE id = subscription;

@@ -33,7 +33,7 @@ CREATE FUNCTION replicate.describe_copy(publication int) RETURNS jsonb
 LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
     SELECT jsonb_build_object(
         'is_publisher', identity = replicate.server_identity(),
-        'origin', substring(replicate.server_identity() FROM '^system \d+') || ' ' || replicate.slot_name(),
+        'origin', replicate.origin(),
         'lineage', (SELECT coalesce(jsonb_agg(r ORDER BY id), '[]') FROM replicate.server_runs r)
                    || (SELECT coalesce(jsonb_agg(r), '[]') FROM replicate.this_run r),
         'timelines', pg_read_file(format('pg_wal/%s.history', left(pg_walfile_name(pg_current_wal_lsn()), 8)),
@@ -49,23 +49,19 @@ LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
       FROM replicate.capture_settings
 $$;
 
--- NULL unless the subscriber is a physical copy of this database.  Where the copy cannot tell exactly
+-- NULL unless that describes a physical copy of this database.  Where the copy cannot tell exactly
 -- where it ends, the tables that were written between two bounds are mended.
-CREATE FUNCTION replicate.seed_of_publisher(s replicate.subscription_settings, given_lsn pg_lsn) RETURNS jsonb
+CREATE FUNCTION replicate.seed_of_copy(copy jsonb, given_lsn pg_lsn) RETURNS jsonb
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
-    copy jsonb;
     fork record;
     earliest pg_lsn;
     latest pg_lsn;
     found_lsn pg_lsn;
     lsn pg_lsn;
 BEGIN
-    IF replicate.ask(s, 'EXISTS (SELECT FROM pg_extension WHERE extname = ''replicate'')') THEN
-        copy := replicate.ask(s, format('replicate.describe_copy(%s)', s.publication_id));
-    END IF;
     SELECT * INTO fork FROM replicate.find_fork(copy -> 'lineage');
-    IF NOT FOUND OR copy -> 'origin' <> replicate.describe_copy(0) -> 'origin' THEN
+    IF NOT FOUND OR copy ->> 'origin' <> replicate.origin() THEN
         RETURN NULL;
     END IF;
 
@@ -96,6 +92,15 @@ BEGIN
                               'unsure_until', CASE WHEN coalesce(found_lsn, given_lsn) IS NULL THEN
                                   least(latest, pg_current_wal_lsn()) END);
 END
+$$;
+
+CREATE FUNCTION replicate.seed_of_publisher(s replicate.subscription_settings, given_lsn pg_lsn) RETURNS jsonb
+LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
+    SELECT replicate.ask_publisher(publisher, 'SELECT replicate.seed_of_copy($1::jsonb, $2::pg_lsn)', ARRAY[
+               replicate.ask(s, format('replicate.describe_copy(%s)', source_id))::text, given_lsn::text])::jsonb
+      FROM replicate.offered_publications
+     WHERE id = s.publication_id
+       AND replicate.ask(s, 'EXISTS (SELECT FROM pg_extension WHERE extname = ''replicate'')')::boolean
 $$;
 
 -- The positions that the subscriber holds, with their tables, but for those that a switchover has closed.
@@ -130,7 +135,9 @@ BEGIN
     END IF;
     PERFORM replicate.refuse_backup(reason) FROM (VALUES
         (p.schema_lsn IS NULL OR p.has_steps, 'it was taken during a first copy'),
-        ((greatest(p.lsn, p.schema_lsn) <= replicate.shared_until(p.lineage)) IS NOT TRUE,
+        ((greatest(p.lsn, p.schema_lsn) <= replicate.ask_publisher(
+              replicate.publisher_of(s.publication_id), 'SELECT replicate.shared_until($1::jsonb)',
+              ARRAY[p.lineage::text])::pg_lsn) IS NOT TRUE,
          'it has transactions that this publisher has lost'),
         (p.is_superseded, 'its subscription has had to start over since')) v(applies, reason) WHERE applies;
 
@@ -160,7 +167,7 @@ BEGIN
     found_seed := coalesce(found_seed, replicate.seed_of_publisher(s, lsn));
     IF found_seed IS NULL THEN
         PERFORM replicate.refuse_backup('it is of another system, or has no record of the publication');
-    ELSIF NOT replicate.queue_continues((found_seed ->> 'lsn')::pg_lsn) THEN
+    ELSIF NOT replicate.queue_continues((found_seed ->> 'lsn')::pg_lsn, replicate.publisher_of(s.publication_id)) THEN
         PERFORM replicate.refuse_backup('it is too old for the history that the queue keeps');
     END IF;
     UPDATE replicate.subscription_settings SET seed = found_seed, last_initial_article = 0 WHERE id = subscription;

@@ -181,7 +181,7 @@ DECLARE
     deadline CONSTANT timestamptz := replicate.deadline((request ->> 'timeout')::interval);
 BEGIN
     PERFORM replicate.await_writers((replicate.awaited_publication(request)).publication_id, deadline);
-    WHILE (SELECT state <> 'capturing' FROM replicate.capture_health)
+    WHILE (SELECT state <> 'capturing' FROM replicate.capture_health WHERE publisher = 0)
           OR (replicate.take_trusted_cut('{}', false)).head IS NULL LOOP
         PERFORM replicate.pause_until(deadline, 'capture to start',
                                       'Look at replicate.capture_status there, and end long transactions.');

@@ -390,6 +390,7 @@ DECLARE
 BEGIN
     PERFORM replicate.require_lone_call('switchover');
     s := replicate.find_subscription(subscription);
+    PERFORM replicate.require_no_distribution('switchover()') WHERE replicate.publisher_of(s.publication_id) <> 0;
     request := replicate.new_request(s, reverse_dsn, timeout);
     IF replicate.fence_state(s) IS NOT NULL THEN
         IF replicate.settle_switchover(s) THEN

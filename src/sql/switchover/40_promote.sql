@@ -253,6 +253,7 @@ DECLARE
 BEGIN
     PERFORM replicate.require_lone_call('rejoin');
     s := replicate.find_subscription(subscription);
+    PERFORM replicate.require_no_distribution('rejoin()') WHERE replicate.publisher_of(s.publication_id) <> 0;
     request := replicate.new_request(s, reverse_dsn, timeout);
     PERFORM replicate.require_whole_copy(s);
     IF replicate.inspect_successor(s) THEN

@@ -1,0 +1,211 @@
+-- Keeps what a distributor knows of a publisher up to date.  The queue writer does most of this.
+
+CREATE FUNCTION replicate.write_claim(source int) RETURNS jsonb
+LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
+    SELECT jsonb_build_object(
+        'token', token, 'epoch', epoch, 'lineage', lineage,
+        'distributor', format('database %I at %s', current_database(),
+                              substring(replicate.server_identity() FROM 'host .*?, port \d+(?=,)')),
+        'watermark', greatest(watermark, replicate.queue_head(source)),
+        'versions', ARRAY(SELECT DISTINCT server_version
+                            FROM replicate.subscription_settings JOIN replicate.subscription_state USING (id)
+                           WHERE replicate.publisher_of(publication_id) = source AND server_version IS NOT NULL))
+      FROM replicate.publisher_settings JOIN replicate.publisher_state USING (id)
+      JOIN replicate.capture_state ON publisher = id, replicate.capture_settings
+     WHERE id = source
+$$;
+
+CREATE VIEW replicate.remote_subscriptions AS
+SELECT s.id, s.name, publication_id, publisher
+  FROM replicate.subscription_settings s JOIN replicate.remote_publications p ON p.id = publication_id;
+
+-- Agents store the lineage on their subscribers before they send anything of a new run.
+CREATE FUNCTION replicate.follow_run(source int, new_run timestamptz, new_lineage jsonb) RETURNS void
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    UPDATE replicate.publisher_state
+       SET run = new_run, lineage = new_lineage, rewound_in = NULL, described_lsn = NULL, digest = NULL
+     WHERE id = source AND (run, lineage) IS DISTINCT FROM (new_run, new_lineage);
+    IF FOUND THEN
+        PERFORM replicate.restart_agent(id) FROM replicate.remote_subscriptions WHERE publisher = source;
+    END IF;
+END
+$$;
+
+/*
+ * Empties the queue of a publisher that has been restored, and so uses its LSNs again.  Returns false
+ * while that would destroy the last copy of a transaction, unless adopt() has been called since.
+ */
+CREATE FUNCTION replicate.discard_queue(source int) RETURNS boolean
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    UPDATE replicate.publisher_state SET rewound_in = epoch FROM replicate.capture_settings
+     WHERE id = source AND rewound_in IS NULL;
+    IF EXISTS (SELECT FROM replicate.publisher_state, replicate.capture_settings
+                WHERE id = source AND rewound_in >= epoch)
+       AND EXISTS (SELECT FROM replicate.delivery_state d, replicate.backlog_report(publisher, source_id, applied_lsn)
+                    WHERE publisher = source GROUP BY publication_id HAVING min(transactions) > 0) THEN
+        RETURN false;
+    END IF;
+    PERFORM replicate.reset_queue(source);
+    UPDATE replicate.capture_state SET last_gap = 'The publisher has been restored.' WHERE publisher = source;
+    PERFORM replicate.log_event(NULL, 'gap', format('Publisher "%s" has been restored.', name))
+       FROM replicate.publisher_settings WHERE id = source;
+    RETURN true;
+END
+$$;
+
+-- A filter that is evaluated here reaches only built-in code, and gets a role without rights.
+CREATE FUNCTION replicate.store_versions(source int, offers jsonb) RETURNS void
+LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
+    DELETE FROM replicate.remote_versions WHERE publisher = source;
+    INSERT INTO replicate.remote_versions
+    SELECT source, id, jsonb_populate_record(options, jsonb_build_object(
+               'owner', 'pg_database_owner'::regrole::oid,
+               'filter', replace((options).filter, format(':funcid %s ', offers ->> 'parameter'),
+                                 format(':funcid %s ', 'replicate.parameter(text)'::regprocedure::oid)))),
+           CASE WHEN NOT (is_portable AND offers ->> 'dialect' = replicate.filter_dialect())
+                THEN replicate.filtered_columns((options).filter) END
+      FROM jsonb_to_recordset(offers -> 'versions') v(id bigint, options replicate.article_options, is_portable boolean)
+$$;
+
+-- Returns whether any have changed.
+CREATE FUNCTION replicate.store_articles(publication int, articles jsonb) RETURNS boolean
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    listed replicate.remote_articles[] := ARRAY(
+        SELECT jsonb_populate_record(NULL::replicate.remote_articles, a || jsonb_build_object('publication_id', publication))
+          FROM jsonb_array_elements(articles) a);
+    changed replicate.remote_articles[] := ARRAY(
+        SELECT l FROM unnest(listed) l EXCEPT SELECT a FROM replicate.remote_articles a WHERE publication_id = publication);
+BEGIN
+    INSERT INTO replicate.requested_checks (subscription_id, relid, mends)
+    SELECT s.id, relid, false
+      FROM unnest(changed) c JOIN replicate.remote_articles known USING (publication_id, relid)
+      JOIN replicate.subscription_settings s USING (publication_id)
+     WHERE c.rewritten_at > coalesce(known.rewritten_at, '-infinity');
+
+    DELETE FROM replicate.remote_articles
+     WHERE publication_id = publication
+       AND (relid IN (SELECT relid FROM unnest(changed)) OR relid NOT IN (SELECT relid FROM unnest(listed)));
+    IF NOT FOUND AND cardinality(changed) = 0 THEN
+        RETURN false;
+    END IF;
+    INSERT INTO replicate.remote_articles SELECT * FROM unnest(changed);
+    RETURN true;
+END
+$$;
+
+-- The publisher could not check a change of its articles against the subscriptions, which are here.
+CREATE FUNCTION replicate.stop_if_unsuitable(subscription int) RETURNS void
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    advice text;
+BEGIN
+    PERFORM replicate.require_distinct_targets(subscription), replicate.require_fitting_options(subscription);
+EXCEPTION WHEN duplicate_object OR feature_not_supported THEN
+    GET STACKED DIAGNOSTICS advice = PG_EXCEPTION_HINT;
+    UPDATE replicate.subscription_state st
+       SET stopped = true, last_error = SQLERRM, hint = advice, error_code = SQLSTATE, error_at = now(),
+           command = format('SELECT replicate.resume_subscription(%L);', s.name)
+      FROM replicate.subscription_settings s WHERE s.id = subscription AND st.id = s.id;
+END
+$$;
+
+-- Returns its id here, and whether its options or articles have changed.
+CREATE FUNCTION replicate.store_offer(source int, offer jsonb, OUT publication int, OUT has_changed boolean)
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET IntervalStyle = postgres AS $$
+DECLARE
+    new replicate.remote_publications := jsonb_populate_record(NULL::replicate.remote_publications, offer);
+    old replicate.remote_publications;
+BEGIN
+    SELECT * INTO old FROM replicate.remote_publications
+     WHERE (publisher, source_id, name) = (source, new.source_id, new.name);
+    new.id := coalesce(old.id, nextval('replicate.publication_settings_id_seq'));
+    new.publisher := source;
+    has_changed := new IS DISTINCT FROM old;
+    INSERT INTO replicate.remote_publications SELECT new.* WHERE has_changed
+        ON CONFLICT (id) DO UPDATE
+       SET (kind, replicate_ddl, min_retention, max_retention, sync_with_backup, has_joins, articles_stamp, sequences,
+            is_dropped) = (new.kind, new.replicate_ddl, new.min_retention, new.max_retention, new.sync_with_backup,
+                           new.has_joins, new.articles_stamp, new.sequences, false);
+    publication := new.id;
+    has_changed := replicate.store_articles(publication, offer -> 'articles') OR has_changed;
+END
+$$;
+
+-- Takes what describe_offers() returns, and tells the agents what the same change would on the publisher.
+CREATE FUNCTION replicate.store_offers(source int, offers jsonb) RETURNS void
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET jit = off AS $$
+DECLARE
+    new_digest CONSTANT text := md5((offers - 'lsn')::text);
+    known replicate.publisher_state;
+    stored int[];
+    changed int[];
+BEGIN
+    SELECT * INTO known FROM replicate.publisher_state
+     WHERE id = source AND digest IS DISTINCT FROM new_digest
+       AND (described_lsn < (offers ->> 'lsn')::pg_lsn) IS NOT FALSE FOR NO KEY UPDATE;
+    IF NOT FOUND THEN
+        RETURN;
+    END IF;
+    UPDATE replicate.publisher_state
+       SET described_lsn = (offers ->> 'lsn')::pg_lsn, digest = new_digest, administered = offers ->> 'administered'
+     WHERE id = source;
+
+    PERFORM replicate.store_versions(source, offers);
+    SELECT coalesce(array_agg(publication), '{}'), array_agg(publication) FILTER (WHERE has_changed) INTO stored, changed
+      FROM jsonb_array_elements(offers -> 'publications') offer, replicate.store_offer(source, offer);
+    UPDATE replicate.remote_publications SET is_dropped = true WHERE publisher = source AND id <> ALL (stored);
+    DELETE FROM replicate.remote_publications p
+     WHERE publisher = source AND is_dropped
+       AND NOT EXISTS (SELECT FROM replicate.subscription_settings WHERE publication_id = p.id);
+    DELETE FROM replicate.remote_sequences s
+     WHERE publisher = source AND relid NOT IN (
+         SELECT (q ->> 'relid')::oid FROM replicate.remote_publications, jsonb_array_elements(sequences) q
+          WHERE publisher = source);
+
+    PERFORM replicate.announce_ddl(to_agents => true), replicate.restart_agent(0);
+    PERFORM replicate.stop_if_unsuitable(id), replicate.restart_agent(id) FROM replicate.subscription_settings
+      WHERE publication_id = ANY (changed) AND known.administered <> offers ->> 'administered';
+END
+$$;
+
+CREATE FUNCTION replicate.store_sequences(source int, moved jsonb) RETURNS void
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    INSERT INTO replicate.remote_sequences
+    SELECT source, relid, value, is_called, logged_at, pg_current_wal_insert_lsn()
+      FROM jsonb_populate_recordset(NULL::replicate.remote_sequences, moved)
+        ON CONFLICT (publisher, relid) DO UPDATE
+       SET (value, is_called, logged_at, stored_at)
+           = (excluded.value, excluded.is_called, excluded.logged_at, excluded.stored_at);
+END
+$$;
+
+-- For calls that must see what has just been done on the publisher.
+CREATE FUNCTION replicate.refresh_offers(source int) RETURNS void LANGUAGE sql
+RETURN replicate.store_offers(source, replicate.ask_publisher(source, 'SELECT replicate.describe_offers()')::jsonb);
+
+CREATE FUNCTION replicate.try_refresh_offers(source int) RETURNS void
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    PERFORM replicate.refresh_offers(source);
+EXCEPTION WHEN connection_exception OR admin_shutdown OR crash_shutdown OR cannot_connect_now THEN
+    RAISE NOTICE USING MESSAGE = SQLERRM;
+END
+$$;
+
+-- The publisher writes DDL for the versions that subscribers are known to have.
+CREATE FUNCTION replicate.report_version() RETURNS trigger
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    PERFORM replicate.ask_publisher(publisher, 'SELECT replicate.note_versions(ARRAY[$1::int])',
+                                    ARRAY[NEW.server_version::text])
+       FROM replicate.remote_subscriptions WHERE id = NEW.id;
+    RETURN NULL;
+END
+$$;
+CREATE TRIGGER report_version AFTER UPDATE OF server_version ON replicate.subscription_state
+    FOR EACH ROW EXECUTE FUNCTION replicate.report_version();
+ALTER TABLE replicate.subscription_state ENABLE ALWAYS TRIGGER report_version;
