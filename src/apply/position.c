@@ -103,6 +103,12 @@ position_tables_exist(Remote *remote)
 	return remote_boolean(rows, 0, "complete");
 }
 
+const char *
+position_tables_script(void)
+{
+	return create_tables;
+}
+
 static const char *
 token_of(const Destination *destination)
 {

@@ -7,6 +7,7 @@
 
 #include "apply/destination.h"
 
+extern const char *position_tables_script(void);
 extern bool position_tables_exist(Remote *remote);
 extern void position_claim(Destination *destination);
 extern bool position_is_intact(Destination *destination, Oid *table);
