@@ -17,6 +17,7 @@
 
 #include "format/value.h"
 #include "remote/connection.h"
+#include "remote/rendezvous.h"
 #include "remote/silence.h"
 #include "task.h"
 #include "wait_event.h"
@@ -296,7 +297,7 @@ remote_connect_until(const char *peer, const char *dsn, bool needs_password, Tim
 	remote->deadline = deadline;
 	remote->context = CurrentMemoryContext;
 	free_with_context(close_connection, remote);
-	remote->connection = start_connection(dsn);
+	remote->connection = start_connection(rendezvous_resolve(dsn));
 	complete_connection(remote);
 	if (needs_password && !PQconnectionUsedPassword(remote->connection))
 		report_missing_password();

@@ -33,6 +33,7 @@
 #include "worker/establish.h"
 #include "worker/lockstep.h"
 #include "worker/process.h"
+#include "worker/schedule.h"
 
 /* How long delivered changes may wait to be made durable, which frees the queue of them. */
 #define DURABILITY_INTERVAL_MS 2000
@@ -391,20 +392,33 @@ review_process(Agent *agent)
 		agent->destination->is_worn = true;
 }
 
+/* Says if a scheduled run has ended. */
+static bool
+end_run(Agent *agent, XLogRecPtr shown)
+{
+	if (!schedule_run_is_over(agent, shown))
+		return false;
+	make_durable(agent);
+	schedule_end_run(agent);
+	return true;
+}
+
 static void
 deliver(Agent *agent)
 {
+	XLogRecPtr shown = InvalidXLogRecPtr;
+
 	task_on_exit(store_applied_lsn, PointerGetDatum(agent->destination));
-	while (!agent_is_outdated(agent))
+	schedule_begin_run(agent);
+	while (!agent_is_outdated(agent) && !end_run(agent, shown))
 	{
 		TimestampTz start = GetCurrentTimestamp();
-		XLogRecPtr shown;
 		bool is_busy = agent_step(agent, &shown);
 
 		attend(agent, shown);
 		note_pace(agent, start);
 		review_process(agent);
-		if (is_busy || agent->destination->is_worn)
+		if (is_busy || agent->destination->is_worn || schedule_run_is_over(agent, shown))
 			task_yield();
 		else
 			agent_sleep(agent, durability_timeout(agent));

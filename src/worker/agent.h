@@ -19,8 +19,9 @@ typedef struct Agent
 	bool has_loader;
 	XLogRecPtr queued; /* as last seen */
 	XLogRecPtr last_cut;
-	bool is_consistent; /* delivery is past the last cut, and the schema is complete */
-	bool is_ready;		/* and no table is left to the loader */
+	bool is_consistent;		  /* delivery is past the last cut, and the schema is complete */
+	bool is_ready;			  /* and no table is left to the loader */
+	TimestampTz run_began_at; /* zero unless there is a schedule */
 	XLogRecPtr durable_lsn;
 	TimestampTz durable_at;
 	TimestampTz conflicts_fetched_at;

@@ -34,6 +34,7 @@ static const struct
 	[WORKER_LOADER] = {"loader_main", "loader"},
 	[WORKER_VALIDATOR] = {"validator_main", "validator"},
 	[WORKER_POOL] = {"pool_main", "agent"},
+	[WORKER_PULL_AGENT] = {"pull_agent_main", "pull agent"},
 	[WORKER_FAREWELL] = {"farewell_main", "farewell"},
 };
 

@@ -36,6 +36,7 @@ extern PGDLLEXPORT void agent_main(Datum argument);
 extern PGDLLEXPORT void pool_main(Datum argument);
 extern PGDLLEXPORT void loader_main(Datum argument);
 extern PGDLLEXPORT void validator_main(Datum argument);
+extern PGDLLEXPORT void pull_agent_main(Datum argument);
 extern PGDLLEXPORT void farewell_main(Datum argument);
 
 extern void launcher_register(void);

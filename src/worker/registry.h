@@ -25,9 +25,10 @@ typedef enum WorkerKind
 	WORKER_AGENT,
 	WORKER_LOADER,
 	WORKER_VALIDATOR,
-	WORKER_POOL,	/* runs several agents; the key has its number in place of a subscription */
-	WORKER_SESSION, /* not a worker: a session that reports progress */
-	WORKER_FAREWELL /* removes a dropped subscription's rows from its subscriber */
+	WORKER_POOL,	   /* runs several agents; the key has its number in place of a subscription */
+	WORKER_PULL_AGENT, /* on a subscriber */
+	WORKER_SESSION,	   /* not a worker: a session that reports progress */
+	WORKER_FAREWELL	   /* removes a dropped subscription's rows from its subscriber */
 } WorkerKind;
 
 typedef struct WorkerKey
