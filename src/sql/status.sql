@@ -13,6 +13,8 @@ LIMIT 1;
 
 CREATE VIEW replicate.worker_troubles (trouble, problem, hint) AS
 VALUES ('starved', 'no background worker is free', 'Raise max_worker_processes and restart the server.'),
+       ('over limit', 'the server has more subscriptions than it has room for',
+        'Raise replicate.max_subscriptions and restart the server.'),
        ('failing', 'a background worker keeps exiting', 'The server log has the cause.');
 
 -- The planner must know that these are few rows, or its estimates make it compile the views below.
