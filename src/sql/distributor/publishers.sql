@@ -37,6 +37,7 @@ BEGIN
 
     INSERT INTO replicate.publisher_settings (name, dsn, origin, sync_with_backup)
     VALUES (name, dsn, origin, sync_with_backup IS TRUE) RETURNING id INTO source;
+    PERFORM replicate.require_publisher(more => 1);  -- again, as its queue writer counts now
     INSERT INTO replicate.publisher_state (id) VALUES (source);
     INSERT INTO replicate.capture_state (publisher) VALUES (source);
     PERFORM replicate.create_queue(source);
