@@ -182,7 +182,7 @@ DECLARE
 BEGIN
     PERFORM replicate.await_writers((replicate.awaited_publication(request)).publication_id, deadline);
     WHILE (SELECT state <> 'capturing' FROM replicate.capture_health WHERE publisher = 0)
-          OR (replicate.take_trusted_cut('{}', false)).head IS NULL LOOP
+          OR (replicate.take_trusted_cut('{}', false, 0)).head IS NULL LOOP
         PERFORM replicate.pause_until(deadline, 'capture to start',
                                       'Look at replicate.capture_status there, and end long transactions.');
     END LOOP;
@@ -200,7 +200,7 @@ BEGIN
     PERFORM replicate.begin_administration();
     fence := replicate.awaited_publication(request);
     EXECUTE replicate.shut_out_query(ARRAY[(request ->> 'token')::uuid]) INTO reached;
-    cut := replicate.take_trusted_cut('{}', false);
+    cut := replicate.take_trusted_cut('{}', false, 0);
     IF (reached.lsn >= (request ->> 'lsn')::pg_lsn AND cut.head IS NOT NULL) IS NOT TRUE THEN
         PERFORM replicate.fail('object_not_in_prerequisite_state', 'the latest transactions were lost in a crash',
                                'Begin the switchover again.');
