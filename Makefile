@@ -19,7 +19,8 @@ SCRIPT_PARTS = $(addprefix $(top)src/sql/, \
 	templates.sql views.sql status.sql subscriptions.sql capture.sql \
 	validation.sql retrieve.sql resync.sql browse.sql skip.sql alignment.sql refresh_schema.sql snapshots.sql \
 	$(call in_folder,recovery) definitions.sql $(call in_folder,switchover) \
-	$(addprefix distributor/, outlet.sql mirror.sql publishers.sql) privileges.sql)
+	$(addprefix distributor/, outlet.sql mirror.sql publishers.sql) \
+	cascades.sql topology.sql privileges.sql)
 
 PG_CPPFLAGS = -I$(top)src -I$(libpq_srcdir)
 SHLIB_LINK_INTERNAL = $(libpq)

@@ -22,6 +22,7 @@
 #include "apply/meter.h"
 #include "apply/position.h"
 #include "apply/repair.h"
+#include "apply/sources.h"
 #include "queue/reader.h"
 
 #define STRIDE_SHRINK_FACTOR 4
@@ -368,6 +369,8 @@ applier_step(Applier *applier, const QueueExtent *extent)
 	/* A round of join filters has read the tables as of the extent's end, and cannot stop short. */
 	if (applier->destination->joins != NULL)
 		backup_await(applier->destination->subscription, extent->head);
+	if (applier->in_flight == NULL && batch_is_between_transactions(reader))
+		sources_follow(applier->destination);
 	if (!batch_follow_early(reader, extent))
 	{
 		applier_settle(applier);

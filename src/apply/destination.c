@@ -9,6 +9,7 @@
 
 #include "apply/destination.h"
 #include "apply/meter.h"
+#include "apply/sources.h"
 
 /* They stay prepared on the subscriber until the session ends. */
 #define MOST_FORGOTTEN_STATEMENTS 20000
@@ -50,7 +51,7 @@ destination_reset_routes(Destination *destination)
 		destination_forget_targets(destination, route);
 		hash_search(destination->routes, &route->relid, HASH_REMOVE, NULL);
 	}
-	destination->lent_routes = NIL;
+	destination->lent_routes = destination->leaving = NIL;
 	foreach(cell, destination->subscription->articles)
 		destination_add_route(destination, ((Article *) lfirst(cell))->relid)->article =
 			lfirst(cell);
@@ -208,6 +209,7 @@ void
 destination_commit(Destination *destination)
 {
 	destination_finish_or_raise(destination);
+	sources_follow(destination);
 	if (destination->is_holding)
 		pipeline_run(destination->remote, "RELEASE held", NO_PARAMETERS, NULL);
 	else

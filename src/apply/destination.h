@@ -48,9 +48,11 @@ typedef struct Destination
 	XLogRecPtr takes_calls_after; /* it gets the rows of earlier ones */
 	XLogRecPtr held_from;		  /* the position that has really been committed, while holding */
 	struct Sequences *sequences;  /* NULL if this session does not follow them */
+	struct Sources *sources;	  /* NULL unless this session has claimed the position */
 	struct Joins *joins;		  /* while it is holding */
 	List *lent_routes;			  /* those with a loan */
-	int64 revision;				  /* of the position row */
+	List *leaving;	/* OIDs of tables that are no articles, and may have changes queued */
+	int64 revision; /* of the position row */
 	uint64 rollbacks;
 	int64 statements_revisited; /* by the subscriber, on account of DDL */
 	int forgotten_statements;

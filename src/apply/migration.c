@@ -150,7 +150,18 @@ take_effect(Destination *destination, const Rows *effects, int row)
 		position_store_left(destination, route);
 	else if (strcmp(effect, "reloads") == 0 && destination->joins != NULL)
 		join_note_all(destination->joins, relid);
+	else if (strcmp(effect, "alters") == 0)
+		position_store_name(destination, route, rows_text(effects, row, "target"));
 	route->may_have_kept_rows = true;
+}
+
+static bool
+concerns_all_tables(const Rows *effects)
+{
+	for (int row = 0; row < effects->count; row++)
+		if (rows_text(effects, row, "relid") == NULL)
+			return true;
+	return false;
 }
 
 static void
@@ -159,9 +170,12 @@ apply_ddl(Migration *migration, const char *record)
 	Destination *destination = migration->destination;
 	Rows *effects =
 		catalog_query("SELECT * FROM replicate.record_effects($1::jsonb)", PARAMETERS(record));
+	char *places = concerns_all_tables(effects) ? position_locate_tables(destination) : NULL;
 
 	applier_check_keys(migration->applier, &migration->position);
 	run_steps(destination, record);
+	if (places != NULL)
+		position_store_names(destination, places);
 	for (int row = 0; row < effects->count; row++)
 		take_effect(destination, effects, row);
 	destination_finish_or_raise(destination);

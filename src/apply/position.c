@@ -14,6 +14,7 @@
 #include "utils/timestamp.h"
 
 #include "apply/position.h"
+#include "apply/sources.h"
 #include "publisher/wal.h"
 
 #define SUBSCRIBER_FORMAT "1"
@@ -32,7 +33,10 @@ static const char create_tables[] =
 	"  incarnation uuid NOT NULL, lineage jsonb NOT NULL, mended_at timestamptz NOT NULL);"
 	" CREATE TABLE IF NOT EXISTS replicate.subscriber_tables (token uuid, relid oid,"
 	" article bigint, target text NOT NULL, parameters text, cut_lsn pg_lsn, cut_snapshot pg_snapshot,"
-	" has_loan boolean NOT NULL DEFAULT false, PRIMARY KEY (token, relid));"
+	" has_loan boolean NOT NULL DEFAULT false, has_left boolean NOT NULL DEFAULT false,"
+	"  PRIMARY KEY (token, relid));"
+	" CREATE TABLE IF NOT EXISTS replicate.subscriber_sources (token uuid PRIMARY KEY,"
+	"  subscription text NOT NULL, node text NOT NULL, label text NOT NULL, upstream jsonb);"
 	" CREATE TABLE IF NOT EXISTS replicate.subscriber_commands (id uuid PRIMARY KEY,"
 	" token uuid NOT NULL, at timestamptz NOT NULL DEFAULT now());"
 	" CREATE INDEX IF NOT EXISTS subscriber_commands_at_idx ON replicate.subscriber_commands (at);"
@@ -48,11 +52,11 @@ static const char create_tables[] =
 
 /* We run the statements that are stored there, so their owner must be able to do what we can. */
 static const char inspect_tables[] =
-	"SELECT count(c.oid) = 5 AS complete, min(o::regrole::text) AS stranger,"
+	"SELECT count(c.oid) = 6 AS complete, min(o::regrole::text) AS stranger,"
 	" bool_or(relname = 'subscriber_positions') AS has_positions"
 	" FROM pg_namespace n LEFT JOIN pg_class c ON relnamespace = n.oid AND relname IN"
 	" ('subscriber_positions', 'subscriber_tables', 'subscriber_steps', 'subscriber_conflicts',"
-	" 'subscriber_commands')"
+	" 'subscriber_commands', 'subscriber_sources')"
 	" LEFT JOIN LATERAL (SELECT o FROM unnest(ARRAY[nspowner, relowner]) o"
 	"  WHERE NOT pg_has_role(o, current_user, 'MEMBER') LIMIT 1) s ON true"
 	" WHERE nspname = 'replicate'";
@@ -62,7 +66,7 @@ static const char inspect_tables[] =
  */
 static const char inspect_restore[] =
 	"SELECT WHERE (SELECT count(*) FROM pg_constraint WHERE connamespace = to_regnamespace('replicate')"
-	"  AND contype = 'p' AND starts_with(conname, 'subscriber_')) < 5"
+	"  AND contype = 'p' AND starts_with(conname, 'subscriber_')) < 6"
 	" OR $1 AND EXISTS (SELECT FROM pg_stat_activity WHERE datname = current_database()"
 	"  AND application_name = 'pg_restore')";
 
@@ -272,11 +276,16 @@ position_load_routes(Destination *destination)
 		Route *route = destination_add_route(destination, (Oid) remote_integer(rows, row, "relid"));
 
 		route->is_present = true;
+		if (route->article == NULL && !remote_boolean(rows, row, "has_left"))
+			destination->leaving = list_append_unique_oid(destination->leaving, route->relid);
 		if (is_outdated(destination, route, rows, row))
 		{
 			append_item(outdated, ",", remote_text(rows, row, "relid"));
 			continue;
 		}
+		if (!destination->subscription->replicates_ddl && route->article != NULL &&
+			strcmp(route->article->target, remote_text(rows, row, "target")) != 0)
+			position_store_name(destination, route, route->article->target);
 		route->planned_article = remote_integer(rows, row, "article");
 		route->is_loaded = lsn != NULL;
 		if (route->is_loaded)
@@ -287,6 +296,9 @@ position_load_routes(Destination *destination)
 			open_loan(destination, route, InvalidXLogRecPtr);
 	}
 	MemoryContextSwitchTo(caller);
+	if (destination->subscription->is_snapshot)
+		position_store_departures(destination);
+	destination_finish_or_raise(destination);
 	return outdated->data;
 }
 
@@ -435,10 +447,12 @@ position_store_planned(Destination *destination, Route *route, int64 article, co
 	pipeline_run(
 		destination->remote,
 		"INSERT INTO replicate.subscriber_tables VALUES ($1, $2, $3, $4, $5) ON CONFLICT (token, relid)"
-		" DO UPDATE SET (article, target, parameters, cut_lsn) = ($3, $4, $5, NULL)",
+		" DO UPDATE SET (article, target, parameters, cut_lsn, has_left) = ($3, $4, $5, NULL, false)",
 		PARAMETERS(token_of(destination), integer_to_text(route->relid), integer_to_text(article),
 				   target, destination->subscription->parameters),
 		NULL);
+	sources_note_tables(destination, false);
+	destination->leaving = list_delete_oid(destination->leaving, route->relid);
 	route->is_present = true;
 	route->planned_article = article;
 	route->is_loaded = false;
@@ -456,6 +470,7 @@ position_store_tables(Destination *destination, const char *tables, const char *
 		" FROM jsonb_populate_recordset(NULL::replicate.subscriber_tables, $2),"
 		" LATERAL (SELECT article IS NOT NULL AND relid <> ALL ($3)) k(is_kept)",
 		PARAMETERS(token_of(destination), tables, outdated), NULL);
+	sources_note_tables(destination, false);
 }
 
 /* The cut must live as long as the destination. */
@@ -468,6 +483,7 @@ position_store_loaded(Destination *destination, Route *route, const Cut *cut)
 				 PARAMETERS(token_of(destination), integer_to_text(route->relid),
 							lsn_to_text(cut->lsn), cut_snapshot_to_text(cut)),
 				 NULL);
+	sources_note_tables(destination, false);
 	route->is_loaded = true;
 	route->cut = *cut;
 }
@@ -476,10 +492,62 @@ position_store_loaded(Destination *destination, Route *route, const Cut *cut)
 void
 position_store_joined(Destination *destination, Route *route, int64 article, const char *target)
 {
+	sources_note_tables(destination, true);
 	position_store_planned(destination, route, article, target);
 	position_store_loaded(
 		destination, route,
 		&(Cut){.xmin = FirstNormalTransactionId, .xmax = FirstNormalTransactionId});
+}
+
+/* Call this once all that was queued of the tables that are leaving has been delivered. */
+void
+position_store_departures(Destination *destination)
+{
+	ListCell *cell;
+
+	foreach(cell, destination->leaving)
+	{
+		pipeline_run(
+			destination->remote,
+			"UPDATE replicate.subscriber_tables SET has_left = true WHERE token = $1 AND relid = $2",
+			PARAMETERS(token_of(destination), integer_to_text(lfirst_oid(cell))), NULL);
+		sources_note_tables(destination, false);
+	}
+	destination->leaving = NIL;
+	destination_finish_or_raise(destination);
+}
+
+/* Returns where the tables are there, for position_store_names() after DDL that may rename any. */
+char *
+position_locate_tables(Destination *destination)
+{
+	return remote_text(
+		pipeline_query(destination->remote,
+					   "SELECT json_object_agg(relid, to_regclass(target)::oid) AS places"
+					   " FROM replicate.subscriber_tables WHERE token = $1",
+					   (Arguments){PARAMETERS(token_of(destination))}),
+		0, "places");
+}
+
+void
+position_store_names(Destination *destination, const char *places)
+{
+	pipeline_run(destination->remote,
+				 "UPDATE replicate.subscriber_tables SET target = c.oid::regclass"
+				 " FROM json_each_text($2) JOIN pg_class c ON c.oid = value::oid"
+				 " WHERE token = $1 AND relid = key::oid AND to_regclass(target) IS NULL",
+				 PARAMETERS(token_of(destination), places), NULL);
+}
+
+/* The table may have been renamed there. */
+void
+position_store_name(Destination *destination, const Route *route, const char *target)
+{
+	pipeline_run(
+		destination->remote,
+		"UPDATE replicate.subscriber_tables SET target = $3 WHERE token = $1 AND relid = $2"
+		" AND to_regclass(target) IS NULL AND to_regclass($3) IS NOT NULL",
+		PARAMETERS(token_of(destination), integer_to_text(route->relid), target), NULL);
 }
 
 void
@@ -488,6 +556,7 @@ position_store_left(Destination *destination, Route *route)
 	pipeline_run(destination->remote,
 				 "DELETE FROM replicate.subscriber_tables WHERE token = $1 AND relid = $2",
 				 PARAMETERS(token_of(destination), integer_to_text(route->relid)), NULL);
+	sources_note_tables(destination, false);
 	route->is_present = route->is_loaded = false;
 	route->planned_article = 0;
 }
@@ -552,8 +621,10 @@ position_hand_over(Destination *destination, const char *agent_token)
 		" loaded AS (DELETE FROM replicate.subscriber_tables t USING agent WHERE t.token = $1 RETURNING t.*),"
 		" t AS (INSERT INTO replicate.subscriber_tables SELECT $2, relid, article, target, parameters, $3, $4,"
 		" has_loan FROM loaded WHERE cut_lsn IS NOT NULL ON CONFLICT (token, relid) DO UPDATE"
-		" SET (article, target, parameters, cut_lsn, cut_snapshot, has_loan) = (excluded.article,"
-		" excluded.target, excluded.parameters, $3, $4, excluded.has_loan)),"
+		" SET (article, target, parameters, cut_lsn, cut_snapshot, has_loan, has_left) = (excluded.article,"
+		" excluded.target, excluded.parameters, $3, $4, excluded.has_loan, false)),"
+		" told AS (UPDATE replicate.subscriber_sources a SET upstream = l.upstream"
+		"  FROM agent, replicate.subscriber_sources l WHERE a.token = $2 AND l.token = $1),"
 		" s AS (UPDATE replicate.subscriber_steps s SET token = agent.token FROM agent"
 		"  WHERE s.token = $1)"
 		" DELETE FROM replicate.subscriber_positions p USING agent WHERE p.token = $1 RETURNING 1",
@@ -605,7 +676,8 @@ position_forget(Remote *remote, const char *token)
 		return;
 	remote_query(remote,
 				 "WITH t AS (DELETE FROM replicate.subscriber_tables WHERE token = $1),"
-				 " s AS (DELETE FROM replicate.subscriber_steps WHERE token = $1)"
+				 " s AS (DELETE FROM replicate.subscriber_steps WHERE token = $1),"
+				 " u AS (DELETE FROM replicate.subscriber_sources WHERE token = $1)"
 				 " DELETE FROM replicate.subscriber_positions WHERE token = $1",
 				 PARAMETERS(token));
 }

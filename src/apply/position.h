@@ -27,6 +27,10 @@ extern void position_store_joined(Destination *destination, Route *route, int64 
 								  const char *target);
 extern void position_store_tables(Destination *destination, const char *tables,
 								  const char *outdated);
+extern void position_store_departures(Destination *destination);
+extern char *position_locate_tables(Destination *destination);
+extern void position_store_names(Destination *destination, const char *places);
+extern void position_store_name(Destination *destination, const Route *route, const char *target);
 extern void position_store_left(Destination *destination, Route *route);
 extern void position_give_up(Destination *destination, const char *agent_token);
 extern void position_store_loaded(Destination *destination, Route *route, const Cut *cut);

@@ -179,6 +179,7 @@ BEGIN
     PERFORM replicate.set_options(subscription, on_conflict, validate_every, auto_resync, apply_delay,
                                   parameters, schedule);
     PERFORM replicate.require_subscriber(dsn);
+    PERFORM replicate.require_no_loop(subscription);
     -- A backup's tables are as they were, and the DDL since is yet to be delivered.
     reached := replicate.check_subscription(
         subscription, CASE WHEN init = 'backup' THEN replicate.last_article(source.id) ELSE 0 END);
@@ -213,6 +214,7 @@ BEGIN
         UPDATE replicate.subscription_settings
            SET dsn = dsn, needs_password = NOT replicate.caller_is_superuser(), address = NULL
          WHERE id = subscription;
+        PERFORM replicate.require_no_loop(subscription);
         -- No agent is there to notice that a snapshot's subscriber is another.
         UPDATE replicate.subscription_state SET ready_stamp = NULL
          WHERE id = subscription AND id IN (SELECT d.subscription FROM replicate.due_refreshes d);

@@ -21,6 +21,7 @@
 #include "replication/origin.h"
 #include "utils/memutils.h"
 
+#include "apply/sources.h"
 #include "catalog/capture.h"
 #include "catalog/query.h"
 #include "catalog/sequence.h"
@@ -188,18 +189,30 @@ moved_sequences(void)
 	return moved->len > 0 ? psprintf("[%s]", moved->data) : NULL;
 }
 
+static bool
+has_other_sources(void)
+{
+	static uint64 described = 0;
+	uint64 before = described;
+
+	described = sources_stamp(0);
+	return described != before;
+}
+
 void
 outlet_serve_poll(Bytes *request, StringInfo reply)
 {
 	StringInfo messages = makeStringInfo();
 	char *publications = NULL;
 	TimestampTz caught_up_at;
+	bool has_news;
 
 	if (!has_begun)
 		elog(ERROR, "this session is not capturing");
 	channel_set_durable(bytes_take64(request));
 	store_bound(gather(messages));
-	if (registry_take_news(false))
+	has_news = registry_take_news(false);
+	if (has_other_sources() || has_news)
 	{
 		publications =
 			rows_text(catalog_query("SELECT replicate.describe_offers() AS offers", NO_PARAMETERS),

@@ -153,6 +153,8 @@ BEGIN
        SET described_lsn = (offers ->> 'lsn')::pg_lsn, digest = new_digest, administered = offers ->> 'administered'
      WHERE id = source;
 
+    INSERT INTO replicate.remote_upstreams AS r VALUES (source, offers -> 'upstream')
+        ON CONFLICT (publisher) DO UPDATE SET upstream = excluded.upstream WHERE r.upstream <> excluded.upstream;
     PERFORM replicate.store_versions(source, offers);
     SELECT coalesce(array_agg(publication), '{}'), array_agg(publication) FILTER (WHERE has_changed) INTO stored, changed
       FROM jsonb_array_elements(offers -> 'publications') offer, replicate.store_offer(source, offer);

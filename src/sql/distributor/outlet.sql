@@ -115,7 +115,7 @@ BEGIN
                                       'is_portable', replicate.is_portable_filter((options).filter))
               FROM replicate.article_versions ORDER BY id),
         'dialect', replicate.filter_dialect(), 'parameter', 'replicate.parameter(text)'::regprocedure::oid,
-        'administered', xmin::text)
+        'administered', xmin::text, 'upstream', replicate.own_upstream())
       INTO offers FROM replicate.capture_settings;
     RETURN offers || jsonb_build_object('lsn', replicate.mark_wal());
 END
