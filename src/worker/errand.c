@@ -23,7 +23,9 @@
 /* Long enough for a worker that is stuck to give way */
 #define SLOT_PATIENCE_MS 10000
 #define SLOT_POLL_MS 20
-#define LENDING_PAUSE_MS 500
+
+/* Errands come in a row, while writes are refused, so the slot is kept for the next. */
+#define LENDING_PAUSE_MS 5000
 
 typedef struct Errand
 {

@@ -443,6 +443,8 @@ mark_starved(const Plan *plan)
 {
 	ListCell *cell;
 
+	if (plan->has_errand)
+		borrower_seen_at = plan->now;
 	foreach(cell, plan->queue)
 	{
 		Worker *worker = lfirst(cell);
