@@ -2,20 +2,35 @@
 
 CREATE TYPE replicate.finding AS (item text, ok boolean, code text, problem text, fix text);
 
--- Counts this database's manager, log reader and queue writer. Any number of subscriptions get by with
--- two more: one that they share, and one that is lent to them in turn.
+-- A queue writer for each remote publisher, and a log reader and a queue writer for the database itself.
+CREATE FUNCTION replicate.capture_workers_needed() RETURNS bigint
+LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
+    SELECT count(*) + CASE WHEN EXISTS (SELECT FROM replicate.capture_settings WHERE distributor IS NOT NULL) THEN 1
+                           WHEN count(*) = 0 OR EXISTS (SELECT FROM replicate.publication_settings) THEN 2
+                           ELSE 0 END
+      FROM replicate.publisher_settings
+$$;
+
+-- Another database's agents can be made to share one.  A manager with nothing to manage is about to leave.
+CREATE FUNCTION replicate.workers_elsewhere() RETURNS bigint
+LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
+    SELECT (SELECT count(DISTINCT datid) + count(DISTINCT datid) FILTER (WHERE backend_type = 'replicate agent')
+                   + count(*) FILTER (WHERE backend_type <> 'replicate agent')
+              FROM pg_stat_activity
+             WHERE backend_type IN ('replicate queue writer', 'replicate log reader', 'replicate agent')
+               AND datname <> current_database())
+           + count(*)
+      FROM pg_stat_activity
+     WHERE backend_type !~ ('^(replicate |archiver|autovacuum|background writer|checkpointer|client backend'
+                            '|io worker|parallel worker|slotsync worker|standalone|startup|wal)')
+$$;
+
+-- The first two are the launcher and the manager.  Any number of subscriptions get by with two more: one
+-- that they share, and one that is lent to them in turn.
 CREATE FUNCTION replicate.workers_needed(more int) RETURNS bigint
 LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
-    SELECT 1 + 3 + least(more + (SELECT count(*) FROM replicate.subscription_settings), 2)
-           + coalesce(sum(CASE WHEN backend_type = 'replicate queue writer' THEN 3
-                               WHEN backend_type = 'replicate agent' THEN 1
-                               WHEN backend_type LIKE 'replicate %' THEN 0
-                               ELSE 1 END), 0)
-      FROM pg_stat_get_activity(NULL)
-     WHERE (backend_type NOT LIKE 'replicate %'
-            OR datid <> (SELECT oid FROM pg_database WHERE datname = current_database()))
-       AND backend_type !~ ('^(archiver|autovacuum|background writer|checkpointer|client backend'
-                            '|io worker|parallel worker|slotsync worker|standalone|startup|wal)')
+    SELECT 2 + replicate.capture_workers_needed() + least(more + count(*), 2) + replicate.workers_elsewhere()
+      FROM replicate.subscription_settings
 $$;
 
 CREATE FUNCTION replicate.agents_elsewhere() RETURNS int

@@ -68,11 +68,10 @@ static TimestampTz shortage_until = 0;
 static TimestampTz refused_since = 0;
 static TimestampTz borrower_seen_at = 0;
 
-/* Sessions have entries too, but were never launched. */
 static bool
 has_process(const Worker *worker)
 {
-	return worker->launched_at != 0 && worker->pool == NULL &&
+	return worker->key.kind != WORKER_SESSION && worker->pool == NULL &&
 		   (worker->pid != 0 || worker->launch != 0);
 }
 
@@ -83,11 +82,13 @@ is_permanent(const Worker *worker)
 		   worker->key.kind == WORKER_POOL;
 }
 
-/* The queue writer of the database itself starts a log reader. */
+/* The database's own capture has a log reader, and a distributor's session may be its writer. */
 static int
 slots_of(const Worker *worker)
 {
-	return worker->key.kind == WORKER_CAPTURE && worker->key.subscription == THIS_DATABASE ? 2 : 1;
+	if (worker->key.kind != WORKER_CAPTURE || worker->key.subscription != THIS_DATABASE)
+		return 1;
+	return worker->is_wanted || worker->launched_at != 0 ? 2 : 1;
 }
 
 /* Less our launcher, and the server's own. */
@@ -130,14 +131,12 @@ take_census(Plan *plan)
 {
 	foreach_worker(worker)
 	{
-		if (!worker->is_wanted)
-			continue;
-		if (worker->key.kind == WORKER_AGENT)
-			database_of(plan, worker)->agents++;
-		else if (worker->key.kind == WORKER_FAREWELL)
-			database_of(plan, worker)->farewells++;
-		else if (worker->key.kind == WORKER_CAPTURE)
+		if (worker->key.kind == WORKER_CAPTURE)
 			database_of(plan, worker)->capture_slots += slots_of(worker);
+		else if (worker->key.kind == WORKER_AGENT && worker->is_wanted)
+			database_of(plan, worker)->agents++;
+		else if (worker->key.kind == WORKER_FAREWELL && worker->is_wanted)
+			database_of(plan, worker)->farewells++;
 	}
 }
 

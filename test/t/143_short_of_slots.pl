@@ -10,7 +10,8 @@ use Test::More;
 # There is room for two databases with an agent each, and one slot to lend.
 my $publisher =
   start_publisher('publisher', 'max_worker_processes = 11', 'replicate.max_subscriptions = 3');
-my $subscriber = start_publisher('subscriber');
+my $subscriber = start_subscriber();
+my $standby = start_publisher('standby');
 my ($pub) = database_pair($publisher, $subscriber, 'crowded');
 
 $pub->publish(tables => '{item}');
@@ -38,7 +39,7 @@ $query->finish;
 # A subscription that is paused leaves room for one of another database.
 $pub->call('pause_subscription', $_) for qw(a b c);
 $pub->wait_for(agent_processes(), '');
-my ($other, $other_sub) = replicated_pair($publisher, $subscriber, 'other');
+my ($other, $other_sub) = replicated_pair($publisher, $standby, 'other');
 $pub->call('resume_subscription', $_) for qw(a b);
 sync_all($pub, "subscription <> 'c'");
 $pub->call('resume_subscription', 'c');
