@@ -21,8 +21,8 @@ LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
                AND datname <> current_database())
            + count(*)
       FROM pg_stat_activity
-     WHERE backend_type !~ ('^(replicate |archiver|autovacuum|background writer|checkpointer|client backend'
-                            '|io worker|parallel worker|slotsync worker|standalone|startup|wal)')
+     WHERE backend_type !~ ('^(replicate (?!pull)|archiver|autovacuum|background writer|checkpointer'
+                            '|client backend|io worker|parallel worker|slotsync worker|standalone|startup|wal)')
 $$;
 
 -- The first two are the launcher and the manager.  Any number of subscriptions get by with two more: one

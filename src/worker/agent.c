@@ -6,6 +6,8 @@
  * any error, and when the publication's tables change, it exits and a fresh agent starts over.  A
  * gap in the queue has the subscription start over.  Any other error that will not pass by itself
  * stops the subscription until it is resumed.
+ *
+ * An agent has a process of its own or is a task of a pool, and runs the same code in both.
  */
 #include "postgres.h"
 
@@ -113,7 +115,7 @@ agent_load(Agent *agent)
 	return true;
 }
 
-/* Does all that comes before delivery.  Unless that is done, a fresh process must take over. */
+/* Does all that comes before delivery.  Unless that is done, a fresh worker must take over. */
 LoadOutcome
 agent_start(Agent *agent)
 {
@@ -158,7 +160,7 @@ agent_start(Agent *agent)
 	return LOAD_DONE;
 }
 
-/* Says if a fresh process should take over, for which the subscriber is between transactions. */
+/* Says if a fresh worker should take over, for which the subscriber is between transactions. */
 bool
 agent_is_outdated(Agent *agent)
 {

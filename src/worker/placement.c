@@ -2,14 +2,13 @@
  * placement.c
  *	  Decides which workers get one of the server's few processes, and which share one.
  *
- * Managers, capture and pools are permanent, and their slots are kept for them.  While a database
- * has few agents, each has a process.  Past that they share pools, which take half of the slots
- *that are left.  The other half is lent in turn to loaders, validators, and agents that cannot
- *share for the moment.
+ * Managers, capture, pull agents and pools are permanent, and their slots are kept for them.  While
+ * a database has few agents, each has a process.  Past that they share pools, which take half of
+ * the slots that are left.  The other half is lent in turn to loaders, validators, and agents that
+ * cannot share for the moment.
  *
  * A borrower that is stuck gives way to one that is queued.  What it waits for may only be slow to
- * come, so each such setback doubles its own patience with the others, and all get through in the
- *end.
+ * come, so each such setback doubles its own patience with the others, and all get through.
  *
  * All of this runs in the launcher, under the registry's lock.
  */
@@ -47,9 +46,9 @@ typedef struct Database
 	Oid oid;
 	int agents;
 	int farewells;
-	int capture_slots;
-	bool shares; /* its agents do */
-	int pools;	 /* that it may have */
+	int fixed_slots; /* for capture and pull agents */
+	bool shares;	 /* its agents do */
+	int pools;		 /* that it may have */
 } Database;
 
 typedef struct Plan
@@ -79,7 +78,7 @@ static bool
 is_permanent(const Worker *worker)
 {
 	return worker->key.kind == WORKER_MANAGER || worker->key.kind == WORKER_CAPTURE ||
-		   worker->key.kind == WORKER_POOL;
+		   worker->key.kind == WORKER_PULL_AGENT || worker->key.kind == WORKER_POOL;
 }
 
 /* The database's own capture has a log reader, and a distributor's session may be its writer. */
@@ -131,8 +130,8 @@ take_census(Plan *plan)
 {
 	foreach_worker(worker)
 	{
-		if (worker->key.kind == WORKER_CAPTURE)
-			database_of(plan, worker)->capture_slots += slots_of(worker);
+		if (worker->key.kind == WORKER_CAPTURE || worker->key.kind == WORKER_PULL_AGENT)
+			database_of(plan, worker)->fixed_slots += slots_of(worker);
 		else if (worker->key.kind == WORKER_AGENT && worker->is_wanted)
 			database_of(plan, worker)->agents++;
 		else if (worker->key.kind == WORKER_FAREWELL && worker->is_wanted)
@@ -163,7 +162,7 @@ decide_sharing(Plan *plan)
 
 	foreach(cell, plan->databases)
 	{
-		room -= 1 + ((Database *) lfirst(cell))->capture_slots;
+		room -= 1 + ((Database *) lfirst(cell))->fixed_slots;
 		agents += Min(((Database *) lfirst(cell))->agents, dedicated_agents);
 	}
 	is_crowded = agents >= room;

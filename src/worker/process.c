@@ -2,7 +2,7 @@
  * process.c
  *	  What all background workers have in common.
  *
- * A worker never recovers from an error.  It records the error and exits, and the launcher starts
+ * A worker never recovers from an error.  It records the error and ends, and the launcher starts
  * a fresh one, so the path that handles a crash is the only recovery path.
  */
 #include "postgres.h"

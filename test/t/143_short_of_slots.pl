@@ -17,7 +17,8 @@ my ($pub) = database_pair($publisher, $subscriber, 'crowded');
 $pub->publish(tables => '{item}');
 my %sites = add_sites($pub, $subscriber, qw(a b c));
 sync_all($pub);
-is($pub->sql(agent_processes()), 'subscription a, subscription b, subscription c',
+is( $pub->sql(agent_processes()),
+	'subscription a, subscription b, subscription c',
 	'with slots to spare, each agent has a process');
 
 # A parallel query takes all that the three do not hold at the moment.

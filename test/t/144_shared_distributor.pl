@@ -25,17 +25,23 @@ for my $name (qw(east west))
 }
 ok(wait_until_shared($distributor, 4), 'the agents of two publishers share a process');
 
-$sources{$_}->sql("INSERT INTO item VALUES (4, '$_'); ALTER TABLE item ADD $_ int; UPDATE item SET $_ = id")
+$sources{$_}
+  ->sql("INSERT INTO item VALUES (4, '$_'); ALTER TABLE item ADD $_ int; UPDATE item SET $_ = id")
   for keys %sources;
 sync_all($distributor);
 for my $name (sort keys %sources)
 {
-	is_deeply([ map { $_->contents } @{ $sites{$name} } ], [ ($sources{$name}->contents) x 2 ],
+	is_deeply(
+		[ map { $_->contents } @{ $sites{$name} } ],
+		[ ($sources{$name}->contents) x 2 ],
 		"each takes the queue of its own: $name");
 }
 
 my ($third) = database_pair($publisher, $subscriber, 'third');
-fails_with($distributor, "SELECT replicate.add_publisher('third', '" . $third->dsn . "')",
-	qr/8 workers are needed/, qr/max_worker_processes/, 'each publisher needs a slot');
+fails_with(
+	$distributor,
+	"SELECT replicate.add_publisher('third', '" . $third->dsn . "')",
+	qr/8 workers are needed/,
+	qr/max_worker_processes/, 'each publisher needs a slot');
 
 done_testing();
