@@ -5,9 +5,10 @@ CREATE TYPE replicate.finding AS (item text, ok boolean, code text, problem text
 -- A queue writer for each remote publisher, and a log reader and a queue writer for the database itself.
 CREATE FUNCTION replicate.capture_workers_needed() RETURNS bigint
 LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
-    SELECT count(*) + CASE WHEN EXISTS (SELECT FROM replicate.capture_settings WHERE distributor IS NOT NULL) THEN 1
-                           WHEN count(*) = 0 OR EXISTS (SELECT FROM replicate.publication_settings) THEN 2
-                           ELSE 0 END
+    SELECT count(*) + CASE
+               WHEN EXISTS (SELECT FROM replicate.capture_settings WHERE distributor IS NOT NULL) THEN 1
+               WHEN count(*) = 0 OR EXISTS (SELECT FROM replicate.publication_settings) THEN 2
+               ELSE 0 END
       FROM replicate.publisher_settings
 $$;
 

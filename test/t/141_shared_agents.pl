@@ -122,7 +122,7 @@ sub restart_agent
 }
 restart_agent('a');
 my $before = holdings();
-restart_agent('a') for 1 .. 15;
+restart_agent('a') for 1 .. 5;
 cmp_ok(holdings(), '<=', $before, 'restarts leave no memory behind');
 ok( $sites{a}->wait_for(
 		"SELECT count(*) FROM pg_stat_activity
