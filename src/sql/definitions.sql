@@ -124,7 +124,8 @@ LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp SET IntervalStyle = po
     SELECT jsonb_build_object(
         'publication', to_jsonb(v) || jsonb_build_object('tables', array_remove(
             ARRAY(SELECT replicate.qualified_name(t) FROM unnest(p.tables) t), NULL)),
-        'articles', ARRAY(SELECT a FROM replicate.active_articles a WHERE a.publication = p.name),
+        'articles', ARRAY(SELECT a FROM replicate.active_articles a
+                           WHERE a.publication = p.name AND a.publisher IS NULL),
         'subscriptions', replicate.describe_subscriptions(p.id),
         'members', replicate.member_names(p.id),
         'options', ARRAY(SELECT replicate.describe_options(s) FROM replicate.article_settings s

@@ -28,7 +28,13 @@ LANGUAGE sql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
      WHERE is_listed
 $$;
 
-CREATE VIEW replicate.active_articles AS SELECT * FROM replicate.describe_articles();
+-- A remote publisher's own view has their options.
+CREATE VIEW replicate.active_articles AS
+SELECT *, NULL::text AS publisher FROM replicate.describe_articles()
+UNION ALL
+SELECT p.name, a.name, 'table', target, NULL, NULL, NULL, NULL, NULL, NULL, false, publisher_name
+  FROM replicate.remote_articles a JOIN replicate.offered_publications p ON p.id = publication_id
+ WHERE NOT is_dropped;
 
 CREATE VIEW replicate.active_subscriptions AS
 SELECT s.name AS subscription, p.name AS publication, replicate.redact(s.dsn) AS dsn, s.on_conflict, s.paused,

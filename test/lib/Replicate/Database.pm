@@ -132,10 +132,11 @@ sub wait_for_history
 	return $self->wait_for("SELECT count(*) >= $goal FROM pgbench_history");
 }
 
-# The row count and digest of each table, by name.
+# The row count and digest of each table, by name. A distributor stands for its publisher.
 sub contents
 {
 	my ($self) = @_;
+	return $self->{publisher}->contents if $self->{publisher};
 	my $listing = $self->sql(slurp_file('test/lib/contents.sql'));
 
 	return { $listing =~ /^(.+?)\|(\d+ rows, digest -?\d+)$/msg };
