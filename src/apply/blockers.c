@@ -55,7 +55,7 @@ blockers_find(Destination *destination, const Change *change, const char *index)
 								 (Arguments){PARAMETERS(target->name, index, present->data)});
 	if (remote_text(description, 0, "collision") == NULL)
 		return NULL;
-	statement = statement_find_blockers(target, absent, remote_text(description, 0, "candidate"),
+	statement = statement_find_blockers(target, absent, remote_string(description, 0, "candidate"),
 										remote_text(description, 0, "collision"));
 	return command_query(destination,
 						 command_for_row(statement, change_key_row(change), change->new_row));

@@ -76,7 +76,7 @@ conflict_fetch_all(Remote *remote, const char *token, const char *subscription)
 		if (remote_text(rows, 0, "records") == NULL)
 			break;
 		catalog_query("SELECT replicate.store_conflicts($1, $2::json)",
-					  PARAMETERS(subscription, remote_text(rows, 0, "records")));
+					  PARAMETERS(subscription, remote_string(rows, 0, "records")));
 		XLogFlush(GetXLogInsertEndRecPtr());
 		remote_query(
 			remote, "DELETE FROM replicate.subscriber_conflicts WHERE token = $1 AND id = ANY ($2)",

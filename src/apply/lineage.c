@@ -42,7 +42,7 @@ lineage_is_ours(Destination *destination)
 
 	/* A remote publisher may be down, and has not been restarted as far as its queue goes. */
 	if (publisher_is_remote() && !destination->subscription->is_snapshot &&
-		strcmp(remote_text(sent, 0, "lineage"), destination->subscription->lineage) == 0)
+		strcmp(remote_string(sent, 0, "lineage"), destination->subscription->lineage) == 0)
 		return true;
 	return publisher_query("SELECT WHERE $1::pg_lsn <= replicate.shared_until($2::jsonb)",
 						   PARAMETERS(remote_text(sent, 0, "lsn"), remote_text(sent, 0, "lineage")))

@@ -25,16 +25,20 @@ steps_evaluate_guards(Remote *remote, const Rows *steps)
 		guards[rows_integer(steps, row, "guard_number")] = rows_text(steps, row, "guard");
 	while (guards[verdicts->len] != NULL)
 	{
+		int count = 0;
+		const char *answer;
+
 		resetStringInfo(list);
-		for (int i = 0; i < GUARDS_PER_QUERY && guards[verdicts->len + i] != NULL; i++)
-			append_item(list, ", ", psprintf("(%s) IS TRUE", guards[verdicts->len + i]));
-		appendStringInfoString(
-			verdicts,
-			remote_text(pipeline_query(remote,
-									   psprintf("SELECT array_to_string(ARRAY[%s], '') AS verdicts",
-												list->data),
-									   (Arguments){0}),
-						0, "verdicts"));
+		for (; count < GUARDS_PER_QUERY && guards[verdicts->len + count] != NULL; count++)
+			append_item(list, ", ", psprintf("(%s) IS TRUE", guards[verdicts->len + count]));
+		answer = remote_string(
+			pipeline_query(
+				remote, psprintf("SELECT array_to_string(ARRAY[%s], '') AS verdicts", list->data),
+				(Arguments){0}),
+			0, "verdicts");
+		if (strlen(answer) != count)
+			remote_report_nonsense();
+		appendStringInfoString(verdicts, answer);
 	}
 	for (int row = 0; row < steps->count; row++)
 		is_needed[row] = verdicts->data[rows_integer(steps, row, "guard_number")] == 't';

@@ -164,9 +164,9 @@ read_column(Target *target, int index, const RemoteRows *rows, int row)
 	bool is_binary = OidIsValid(source->binary_type);
 
 	column->name = quote_column(source->name);
-	column->base_type = pstrdup(remote_text(rows, row, "base_type"));
-	column->declared_type = pstrdup(remote_text(rows, row, "declared_type"));
-	column->exact_type = pstrdup(remote_text(rows, row, "exact_type"));
+	column->base_type = pstrdup(remote_string(rows, row, "base_type"));
+	column->declared_type = pstrdup(remote_string(rows, row, "declared_type"));
+	column->exact_type = pstrdup(remote_string(rows, row, "exact_type"));
 	column->wire_type = type == source->binary_type ? type : TEXTOID;
 	column->is_converted = is_binary && type != source->binary_type;
 	column->is_array = remote_boolean(rows, row, "is_array");
@@ -213,7 +213,7 @@ read_columns(Target *target, const RemoteRows *rows)
 	target->columns = palloc0(shape->ncolumns * sizeof(TargetColumn));
 	for (int row = 0; row < remote_count(rows); row++)
 	{
-		const char *name = remote_text(rows, row, "attname");
+		const char *name = remote_string(rows, row, "attname");
 		int index = find_shape_column(shape, name);
 
 		target->row_type = lappend_int(target->row_type, index);
@@ -246,7 +246,7 @@ consider_key(Target *target, const RemoteRows *rows, int first, int end)
 
 	for (int row = first; row < end; row++)
 	{
-		int index = find_shape_column(target->shape, remote_text(rows, row, "attname"));
+		int index = find_shape_column(target->shape, remote_string(rows, row, "attname"));
 
 		if (index < 0 || !target->shape->columns[index].is_key)
 			return;
@@ -256,11 +256,11 @@ consider_key(Target *target, const RemoteRows *rows, int first, int end)
 		return;
 	for (int row = first; row < end; row++)
 	{
-		int index = find_shape_column(target->shape, remote_text(rows, row, "attname"));
+		int index = find_shape_column(target->shape, remote_string(rows, row, "attname"));
 		const char *collation = remote_text(rows, row, "collation");
 
 		target->keys[row - first] = index;
-		target->columns[index].equality = pstrdup(remote_text(rows, row, "equality"));
+		target->columns[index].equality = pstrdup(remote_string(rows, row, "equality"));
 		target->columns[index].collation = collation ? psprintf(" COLLATE %s", collation) : "";
 	}
 	target->has_unique_key = true;
@@ -270,14 +270,14 @@ static void
 add_deferrable_key(Target *target, const RemoteRows *rows, int first, int end)
 {
 	DeferrableKey *key = palloc0(sizeof(DeferrableKey));
-	int leading = find_shape_column(target->shape, remote_text(rows, first, "attname"));
+	int leading = find_shape_column(target->shape, remote_string(rows, first, "attname"));
 	bool nulls_collide = remote_boolean(rows, first, "indnullsnotdistinct");
 
-	key->name = pstrdup(remote_text(rows, first, "index"));
+	key->name = pstrdup(remote_string(rows, first, "index"));
 	key->columns = "";
 	for (int row = first; row < end; row++)
 		key->columns = psprintf("%s%s%s", key->columns, row > first ? ", " : "",
-								quote_column(remote_text(rows, row, "attname")));
+								quote_column(remote_string(rows, row, "attname")));
 	key->comparable = nulls_collide ? "true" : psprintf("num_nulls(%s) = 0", key->columns);
 	key->first_column =
 		leading >= 0 && target->columns[leading].is_plain && !nulls_collide ? leading : -1;
@@ -290,6 +290,8 @@ read_keys(Target *target, const RemoteRows *rows)
 	for (int first = 0, end; first < remote_count(rows); first = end)
 	{
 		end = first + (int) remote_integer(rows, first, "indnkeyatts");
+		if (end <= first || end > remote_count(rows))
+			remote_report_nonsense();
 		if (!remote_boolean(rows, first, "indimmediate"))
 			add_deferrable_key(target, rows, first, end);
 		else if (target->shape->identity == IDENTITY_KEY && !target->has_unique_key)
@@ -307,11 +309,11 @@ check_table(const char *name, const RemoteRows *table)
 		ereport(ERROR, errcode(ERRCODE_UNDEFINED_TABLE),
 				errmsg("table %s does not exist on the subscriber", name),
 				errhint("Create it there, or rename it as on the publisher."));
-	if (remote_text(table, 0, "missing_rights")[0] != '\0')
+	if (remote_string(table, 0, "missing_rights")[0] != '\0')
 		ereport(ERROR, errcode(ERRCODE_INSUFFICIENT_PRIVILEGE),
 				errmsg("permission denied for table %s on the subscriber", name),
 				errhint("On the subscriber, run: GRANT %s ON %s TO %s;",
-						remote_text(table, 0, "missing_rights"), name,
+						remote_string(table, 0, "missing_rights"), name,
 						remote_text(table, 0, "role")));
 	if (remote_boolean(table, 0, "is_restricted"))
 		ereport(ERROR, errcode(ERRCODE_INSUFFICIENT_PRIVILEGE),
@@ -337,7 +339,7 @@ find_routine(Remote *remote, const Target *target, Operation operation)
 				errmsg("routine %s(%s%s%s) does not exist on the subscriber", name, target->name,
 					   is_update ? ", " : "", is_update ? target->name : ""),
 				errhint("Create it there; replicate.script_publication() writes a template."));
-	return (Routine){remote_text(rows, 0, "invocation"), remote_text(rows, 0, "search_path")};
+	return (Routine){remote_string(rows, 0, "invocation"), remote_string(rows, 0, "search_path")};
 }
 
 static void

@@ -56,7 +56,7 @@ cut_from_text(XLogRecPtr lsn, const char *snapshot)
 	char *rest;
 
 	cut.xmin = strtou64(snapshot, &rest, 10);
-	cut.xmax = strtou64(rest + 1, &rest, 10);
+	cut.xmax = strtou64(rest + (rest[0] != '\0'), &rest, 10);
 	while (rest[0] != '\0' && rest[1] != '\0')
 		cut.running[cut.nrunning++] = strtou64(rest + 1, &rest, 10);
 	return cut;

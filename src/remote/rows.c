@@ -6,6 +6,8 @@
 
 #include "utils/builtins.h"
 
+#include "mb/pg_wchar.h"
+
 #include "format/value.h"
 #include "remote/rows.h"
 
@@ -18,6 +20,25 @@ remote_text(const RemoteRows *rows, int row, const char *column)
 	if (field < 0 || row >= PQntuples(rows))
 		elog(ERROR, "the subscriber's answer has no column \"%s\" in row %d", column, row);
 	return PQgetisnull(rows, row, field) ? NULL : PQgetvalue(rows, row, field);
+}
+
+void
+remote_report_nonsense(void)
+{
+	ereport(ERROR, errcode(ERRCODE_PROTOCOL_VIOLATION),
+			errmsg("the subscriber has given an answer that PostgreSQL would not"),
+			errhint("Check that its catalogs and its tables in schema replicate are unaltered."));
+}
+
+/* For a value that cannot be NULL.  A pull subscriber is not trusted to keep to that. */
+char *
+remote_string(const RemoteRows *rows, int row, const char *column)
+{
+	char *text = remote_text(rows, row, column);
+
+	if (text == NULL || !pg_verifymbstr(text, (int) strlen(text), true))
+		remote_report_nonsense();
+	return text;
 }
 
 /* This and the next read NULL as zero. */

@@ -8,10 +8,13 @@
 #include "libpq-fe.h"
 
 #include "catalog/query.h"
+#include "compat.h"
 
 typedef PGresult RemoteRows;
 
 extern char *remote_text(const RemoteRows *rows, int row, const char *column);
+extern char *remote_string(const RemoteRows *rows, int row, const char *column);
+pg_noreturn extern void remote_report_nonsense(void);
 extern int64 remote_integer(const RemoteRows *rows, int row, const char *column);
 extern bool remote_boolean(const RemoteRows *rows, int row, const char *column);
 extern Rows *remote_as_rows(const RemoteRows *rows);

@@ -201,6 +201,8 @@ is_exhausted(const Cursor *cursor)
 static const char *
 listed_value(const Cursor *cursor, int column)
 {
+	if (column >= cursor->rows->ncolumns)
+		remote_report_nonsense();
 	return cursor->rows->values[cursor->row * cursor->rows->ncolumns + column];
 }
 
@@ -227,6 +229,8 @@ advance(const Listing *listing, Cursor *cursor)
 	}
 	if (is_exhausted(cursor))
 		return;
+	if (listed_value(cursor, LISTED_IDENTITY) == NULL || listed_value(cursor, LISTED_HASH) == NULL)
+		remote_report_nonsense();
 	cursor->identity = pg_strtoint64(listed_value(cursor, LISTED_IDENTITY));
 	cursor->hash = pg_strtoint64(listed_value(cursor, LISTED_HASH));
 }

@@ -14,6 +14,7 @@
 
 #include "catalog/pg_type.h"
 #include "port/pg_bitutils.h"
+#include "utils/builtins.h"
 
 #include "sync/digest.h"
 
@@ -53,7 +54,11 @@ column_value(const Target *target, int column, Side side)
 	if (type == here->binary_type && (here->typmod == there->typmod || is_string_type(type)))
 		return value;
 	text = psprintf("CASE num_nulls(%s) WHEN 0 THEN format('%%s', %s) END", value, value);
-	return is_string_type(type) ? text : psprintf("(%s)::%s", text, there->exact_type);
+	if (is_string_type(type))
+		return text;
+
+	/* This runs on the publisher, so the subscriber's name for the type must not go into it. */
+	return psprintf("(%s)::%s", text, format_type_with_typemod(type, there->typmod));
 }
 
 static char *
@@ -166,8 +171,11 @@ digest_bounds_query(const Digest *digest)
 		!is_integer_type(target->columns[target->keys[0]].type) ||
 		!is_integer_type(target->shape->columns[target->keys[0]].binary_type))
 		return NULL;
-	return psprintf("SELECT min(%s), max(%s) FROM ONLY %s", range_key(digest), range_key(digest),
-					target->shape->name);
+
+	/* The subscriber gets to see them, so they must be those of rows that are published. */
+	return psprintf("SELECT min(t.%s), max(t.%s) FROM ONLY %s t WHERE %s", range_key(digest),
+					range_key(digest), target->shape->name,
+					digest->published ? digest->published : "true");
 }
 
 /* rows is an estimate; bounds is the result of digest_bounds_query(), or NULL. */

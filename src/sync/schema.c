@@ -169,14 +169,15 @@ void
 schema_run(Destination *destination, SchemaPhase phase)
 {
 	int stride = phases[phase].steps_per_transaction;
-	Rows *steps = remote_as_rows(remote_query(
+	RemoteRows *stored = remote_query(
 		destination->remote,
 		"SELECT * FROM replicate.subscriber_steps WHERE token = $1 AND phase = $2 ORDER BY id",
-		PARAMETERS(destination->subscription->token, phases[phase].name)));
+		PARAMETERS(destination->subscription->token, phases[phase].name));
+	Rows *steps = remote_as_rows(stored);
 
 	for (int first = 0; first < steps->count; first += stride)
 	{
-		progress_set_phase(phases[phase].activity, rows_text(steps, first, "object"));
+		progress_set_phase(phases[phase].activity, remote_string(stored, first, "object"));
 		run_steps(destination, steps, first, Min(first + stride, steps->count));
 	}
 	if (steps->count > 0)
