@@ -3,7 +3,8 @@
 
 SELECT oid::regprocedure AS executable_by_all
   FROM pg_proc
- WHERE pronamespace = 'replicate'::regnamespace AND has_function_privilege('public', oid, 'EXECUTE');
+ WHERE pronamespace = 'replicate'::regnamespace AND has_function_privilege('public', oid, 'EXECUTE')
+ ORDER BY proname;
 
 SELECT oid::regclass AS open_to_all
   FROM pg_class

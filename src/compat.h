@@ -27,6 +27,7 @@
 #define create_wait_event_set(size) CreateWaitEventSet(NULL, size)
 #else
 #define create_wait_event_set(size) CreateWaitEventSet(CurrentMemoryContext, size)
+#define CreateWaitEventSet(owner, count) CreateWaitEventSet(CurrentMemoryContext, count)
 #define WaitEventExtensionNew(name) ((void) (name), PG_WAIT_EXTENSION)
 #define LockHeldByMe(tag, mode, or_stronger) (LockOrStrongerHeldByMe(tag, mode))
 #define LogLogicalMessage(prefix, message, size, transactional, flush) \

@@ -5,6 +5,7 @@
 #include "postgres.h"
 
 #include "mb/pg_wchar.h"
+#include "miscadmin.h"
 #include "utils/guc.h"
 
 #include "format/frame.h"
@@ -65,7 +66,9 @@ session_open(const char *dsn, const char *origin, char **run)
 			errhint("Correct it with replicate.alter_publisher(), or drop the publisher and add "
 					"this one."));
 
-	remote_run(remote, "RESET synchronous_commit; SET client_min_messages = notice");
+	remote_run(remote, psprintf("RESET synchronous_commit; SET client_min_messages = notice;"
+								" SELECT replicate.act_for(%d)",
+								MyProcPid));
 	remote_relay_notices(remote);
 	*run = remote_text(greeting, 0, "run");
 	return remote;

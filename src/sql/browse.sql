@@ -14,7 +14,12 @@ LANGUAGE sql STABLE
 BEGIN ATOMIC
     SELECT (t).lsn, (t).xid, (t).committed_at, (t).commands, (t).bytes, (t).tables::jsonb, (t).delivering,
            (t).commands_done
-      FROM (SELECT replicate.read_pending(subscription)) s(t);
+      FROM (SELECT replicate.read_pending(subscription) WHERE NOT replicate.is_pulled(subscription)) s(t)
+    UNION ALL
+    SELECT * FROM jsonb_to_recordset(replicate.read_pulled_pending(subscription))
+                  t(lsn pg_lsn, xid xid8, committed_at timestamptz, commands bigint, bytes bigint, tables jsonb,
+                    delivering boolean, commands_done bigint)
+     WHERE replicate.is_pulled(subscription);
 END;
 COMMENT ON FUNCTION replicate.pending_transactions IS
     'Lists the transactions that a subscriber is still to get, the oldest first.';
@@ -93,7 +98,8 @@ BEGIN
             SELECT d.* FROM replicate.delivery_state d WHERE publication_id = p.id
         ), times AS (
             SELECT * FROM replicate.follow_token(
-                ARRAY(SELECT id::oid FROM subscriptions WHERE state NOT IN ('paused', 'stopped')),
+                ARRAY(SELECT id::oid FROM subscriptions WHERE state NOT IN ('paused', 'stopped')
+                         AND (waiting_for ~ '^its (schedule|subscriber)') IS NOT TRUE),
                 replicate.deadline(timeout), p.publisher))
         SELECT s.name, capture.queued_at - capture.committed_at, delivery.delivered_at - delivery.queued_at
           FROM times capture LEFT JOIN subscriptions s ON true

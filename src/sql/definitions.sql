@@ -41,12 +41,16 @@ COMMENT ON VIEW replicate.articles IS
 CREATE VIEW replicate.subscriptions AS
 SELECT * FROM replicate.active_subscriptions
 UNION ALL
+SELECT * FROM replicate.pulled_subscriptions
+UNION ALL
 SELECT s.* FROM replicate.dormant_subscriptions, jsonb_populate_record(NULL::replicate.active_subscriptions,
            fields || jsonb_build_object('dsn', dormant_subscriptions.dsn)) s;
 COMMENT ON VIEW replicate.subscriptions IS 'The subscriptions and their options, without passwords.';
 
 CREATE VIEW replicate.status AS
 SELECT * FROM replicate.active_status
+UNION ALL
+SELECT * FROM replicate.pulled_status
 UNION ALL
 SELECT s.* FROM replicate.dormant_subscriptions, jsonb_populate_record(NULL::replicate.active_status,
            fields || jsonb_build_object(
@@ -127,7 +131,7 @@ LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp SET IntervalStyle = po
         'articles', ARRAY(SELECT a FROM replicate.active_articles a
                            WHERE a.publication = p.name AND a.publisher IS NULL),
         'subscriptions', replicate.describe_subscriptions(p.id),
-        'members', replicate.member_names(p.id),
+        'members', replicate.member_names(p.id), 'grants', replicate.describe_grants(p.id),
         'options', ARRAY(SELECT replicate.describe_options(s) FROM replicate.article_settings s
                           WHERE publication_id = p.id AND replicate.qualified_name(relid) IS NOT NULL),
         'is_replaced', EXISTS (SELECT FROM replicate.fences WHERE publication_id = p.id AND state = 'replaced'),
@@ -236,6 +240,7 @@ BEGIN
         'name', fields -> 'publication', 'schemas', replicate.find_all_defined('schema', fields -> 'schemas'),
         'tables', replicate.find_all_defined('table', fields -> 'tables')));
     PERFORM replicate.restore_tables(publication, definition);
+    PERFORM replicate.restore_grants(publication, definition -> 'grants');
     RETURN publication;
 END
 $$;

@@ -116,19 +116,35 @@ SELECT s.id AS subscription,
   JOIN replicate.offered_publications p ON p.id = s.publication_id
  WHERE p.kind = 'snapshot';
 
+CREATE FUNCTION replicate.needs_delivery(id int) RETURNS boolean LANGUAGE sql
+RETURN EXISTS (SELECT FROM replicate.progress_report()
+                WHERE subscription = id AND operation IN ('synchronization', 'validation', 'resync'));
+
+-- The subscriptions that read the queue on a schedule.
+CREATE VIEW replicate.due_runs AS
+SELECT s.id AS subscription,
+       coalesce(CASE WHEN ready_stamp >= replicate.articles_stamp(publication_id)
+                          AND NOT replicate.needs_delivery(id) THEN ran_at + schedule END, '-infinity') AS due_at
+  FROM replicate.subscription_settings s JOIN replicate.subscription_state USING (id)
+ WHERE schedule IS NOT NULL AND id NOT IN (SELECT subscription FROM replicate.due_refreshes);
+
+CREATE VIEW replicate.due_deliveries AS TABLE replicate.due_refreshes UNION ALL TABLE replicate.due_runs;
+
 CREATE VIEW replicate.wanted_workers WITH (security_invoker) AS
 SELECT 'capture' AS kind, 0 AS subscription FROM replicate.capture_settings
  WHERE NOT paused AND distributor IS NULL
    AND EXISTS (SELECT FROM replicate.publication_settings WHERE kind <> 'snapshot')
 UNION ALL
+SELECT 'pull agent', id FROM replicate.pull_settings WHERE identity = replicate.server_identity()
+UNION ALL
 SELECT w.* FROM replicate.capture_settings,
        (SELECT kind, id FROM replicate.subscription_settings JOIN replicate.subscription_state USING (id),
-               LATERAL (VALUES ('agent', id NOT IN (SELECT subscription FROM replicate.due_refreshes
+               LATERAL (VALUES ('agent', id NOT IN (SELECT subscription FROM replicate.due_deliveries
                                                      WHERE (due_at <= clock_timestamp()) IS NOT TRUE)),
                                ('loader', loader_lsn IS NOT NULL),
                                ('validator', id IN (SELECT subscription FROM replicate.due_checks
                                                      WHERE due_at <= now()))) k(kind, is_wanted)
-         WHERE is_wanted AND NOT paused AND NOT stopped
+         WHERE is_wanted AND NOT paused AND NOT stopped AND replicate.is_connected(dsn)
            AND publication_id NOT IN (SELECT r.id FROM replicate.remote_publications r WHERE is_dropped)
         UNION ALL
         SELECT 'farewell', id FROM replicate.dropped_subscriptions
@@ -172,7 +188,7 @@ LANGUAGE sql
 BEGIN ATOMIC
     INSERT INTO replicate.conflict_log
            (uid, subscription, at, lsn, table_name, key, kind, resolution, local_row, remote_row)
-    SELECT uid, subscription, at, lsn, table_name, key::json, kind, resolution, local_row::json,
+    SELECT uid, subscription, least(at, clock_timestamp()), lsn, table_name, key::json, kind, resolution, local_row::json,
            remote_row::json
       FROM json_to_recordset(records) r(uid uuid, at timestamptz, lsn pg_lsn, table_name text,
                key text, kind text, resolution text, local_row text, remote_row text)

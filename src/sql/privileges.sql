@@ -12,6 +12,7 @@ BEGIN
          WHERE a.grantee NOT IN (0, defaclrole)
     LOOP
         EXECUTE pg_catalog.format('REVOKE ALL ON ALL FUNCTIONS IN SCHEMA replicate FROM %s', grantee);
+        EXECUTE pg_catalog.format('REVOKE ALL ON ALL PROCEDURES IN SCHEMA replicate FROM %s', grantee);
         FOR relid IN
             SELECT oid FROM pg_catalog.pg_class
              WHERE relnamespace = 'replicate'::regnamespace AND relkind IN ('r', 'v', 'S')
@@ -44,7 +45,15 @@ GRANT EXECUTE ON FUNCTION replicate.is_preloaded, replicate.server_identity, rep
     replicate.slot_name, replicate.redact, replicate.may_see_error, replicate.visible_error, replicate.join_hint,
     replicate.describe_articles, replicate.next_commit_time, replicate.origin, replicate.table_name
     TO pg_monitor;
-GRANT SELECT ON replicate.switchovers TO pg_monitor;
+GRANT SELECT ON replicate.switchovers, replicate.publishers, replicate.grants TO pg_monitor;
+GRANT EXECUTE ON FUNCTION replicate.is_connected, replicate.link_is_up, replicate.needs_delivery TO pg_monitor;
+
+-- These check who asks: the procedures for a grant, and the listing for the subscription's owner.
+GRANT EXECUTE ON PROCEDURE replicate.relay_pull, replicate.serve_pull TO PUBLIC;
+GRANT EXECUTE ON FUNCTION replicate.is_pulled, replicate.read_pulled_pending TO PUBLIC;
+
+-- A pull subscriber asks its publisher for this, which pg_control_system() and pg_database tell anybody.
+GRANT EXECUTE ON FUNCTION replicate.origin TO PUBLIC;
 
 -- pg_dump reads these for any role.  The table is empty, and the function checks who asks.
 GRANT SELECT ON replicate.dumped_definitions TO PUBLIC;

@@ -63,6 +63,14 @@ DECLARE
     restarted int[] := '{}';
 BEGIN
     PERFORM replicate.require_resync_options(subscription, batch_size, direction, dry_run, overwrite, remove);
+    IF replicate.is_pulled(subscription) THEN
+        RETURN QUERY SELECT * FROM jsonb_to_recordset(replicate.forward(subscription, 'resync', jsonb_build_object(
+            'tables', tables, 'exclude', exclude, 'condition', condition, 'batch_size', batch_size,
+            'direction', direction, 'dry_run', dry_run, 'overwrite', overwrite, 'remove', remove,
+            'search_path', search_path))
+        ) r(table_name text, inserted bigint, updated bigint, deleted bigint, subscription_name text);
+        RETURN;
+    END IF;
     PERFORM replicate.find_subscription(subscription) WHERE subscription IS NOT NULL;
     PERFORM FROM replicate.subscription_settings, LATERAL replicate.check_tables(
         id, replicate.tables_to_check(publication_id, tables, exclude, search_path,
@@ -111,8 +119,13 @@ COMMENT ON FUNCTION replicate.resync IS
 CREATE FUNCTION replicate.reinitialize(name text) RETURNS void
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
-    subscription int := replicate.claim_subscription(name);
+    subscription int;
 BEGIN
+    IF replicate.is_pulled(name) THEN
+        PERFORM replicate.forward_at_commit(name, 'reinitialize');
+        RETURN;
+    END IF;
+    subscription := replicate.claim_subscription(name);
     PERFORM replicate.require_original();
     PERFORM replicate.start_over(subscription, NULL);
 END

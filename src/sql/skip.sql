@@ -80,11 +80,18 @@ RETURNS void
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 #variable_conflict use_variable
 DECLARE
-    target int := replicate.claim_subscription(subscription);
-    touched oid[] := ARRAY(SELECT relid FROM replicate.describe_transaction(target, lsn));
+    target int;
+    touched oid[];
     chosen oid[];
     skip replicate.skip_log;
 BEGIN
+    IF replicate.is_pulled(subscription) THEN
+        PERFORM replicate.forward_at_commit(subscription, 'skip_transaction', jsonb_build_object(
+            'lsn', lsn, 'tables', tables, 'search_path', search_path));
+        RETURN;
+    END IF;
+    target := replicate.claim_subscription(subscription);
+    touched := ARRAY(SELECT relid FROM replicate.describe_transaction(target, lsn));
     PERFORM replicate.require_original();
     IF touched = '{}' THEN
         PERFORM replicate.fail('undefined_object',
@@ -139,14 +146,22 @@ RETURNS TABLE (table_name text, inserted bigint, updated bigint, deleted bigint)
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 #variable_conflict use_variable
 DECLARE
-    s replicate.subscription_settings := replicate.find_subscription(subscription);
-    skips replicate.skip_log[] := ARRAY(
-        SELECT k FROM replicate.skip_log k
-         WHERE k.subscription_id = s.id AND k.applied_at IS NULL AND (k.lsn = lsn OR lsn IS NULL) ORDER BY k.lsn);
+    s replicate.subscription_settings;
+    skips replicate.skip_log[];
     skip replicate.skip_log;
     tables oid[];
     results replicate.table_counts[] := '{}';
 BEGIN
+    IF replicate.is_pulled(subscription) THEN
+        RETURN QUERY SELECT * FROM jsonb_to_recordset(replicate.forward(
+            subscription, 'apply_skipped', jsonb_build_object('lsn', lsn, 'batch_size', batch_size))
+        ) r(table_name text, inserted bigint, updated bigint, deleted bigint);
+        RETURN;
+    END IF;
+    s := replicate.find_subscription(subscription);
+    skips := ARRAY(
+        SELECT k FROM replicate.skip_log k
+         WHERE k.subscription_id = s.id AND k.applied_at IS NULL AND (k.lsn = lsn OR lsn IS NULL) ORDER BY k.lsn);
     PERFORM replicate.require_resync_options(subscription, batch_size, 'to_subscriber', false, false, false);
     IF cardinality(skips) = 0 AND lsn IS NOT NULL THEN
         PERFORM replicate.fail('undefined_object',

@@ -3,32 +3,21 @@
 CREATE FUNCTION replicate.refresh_now(subscription int) RETURNS void
     LANGUAGE c STRICT AS 'MODULE_PATHNAME', 'replicate_refresh_now';
 
-CREATE FUNCTION replicate.synchronize(name text) RETURNS void
-LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
-DECLARE
-    s replicate.subscription_settings := replicate.find_subscription(name);
-    p replicate.offered_publications := (SELECT p FROM replicate.offered_publications p WHERE id = s.publication_id);
+CREATE FUNCTION replicate.synchronize_snapshot(s replicate.subscription_settings) RETURNS void
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
-    IF p.kind <> 'snapshot' THEN
-        PERFORM replicate.fail('wrong_object_type', format('subscription "%s" is delivered continuously', s.name),
-                               format('To wait for it, run: SELECT replicate.wait_for_sync(%L);', s.name));
-    ELSIF s.paused THEN
-        PERFORM replicate.fail('object_not_in_prerequisite_state', format('subscription "%s" is paused', s.name),
-                               format('Run: SELECT replicate.resume_subscription(%L);', s.name));
-    ELSIF current_setting('transaction_isolation') IN ('repeatable read', 'serializable') THEN
+    IF current_setting('transaction_isolation') IN ('repeatable read', 'serializable') THEN
         -- An old snapshot of the catalogs would take back what a later refresh has done to the schema.
         PERFORM replicate.fail('invalid_transaction_state', 'a refresh cannot run under a transaction''s snapshot',
                                'Call it after BEGIN ISOLATION LEVEL READ COMMITTED.');
     END IF;
-    PERFORM replicate.require_original();
-    PERFORM replicate.require_subscribable(p.id);
+    PERFORM replicate.require_subscribable(s.publication_id);
     PERFORM replicate.refresh_now(s.id);
 
     -- The schedule counts from now.
     PERFORM replicate.announce_ddl(to_agents => false);
 END
 $$;
-COMMENT ON FUNCTION replicate.synchronize IS 'Refreshes the subscriber of a snapshot publication now.';
 
 -- Two refreshes of one subscriber take turns.
 CREATE FUNCTION replicate.begin_refresh(subscription int) RETURNS void LANGUAGE sql

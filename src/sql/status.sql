@@ -71,8 +71,9 @@ SELECT id, s.name, s.publication_id, p.publisher, p.source_id, s.apply_delay, r.
        w.delivering_until, CASE WHEN w.delivering_until > w.lsn THEN w.commands_done END AS commands_done, w.rate,
        c.state AS capture_state, c.behind_since,
        CASE WHEN fault.state = 'stopped' OR s.paused THEN NULL
-            WHEN refresh.due_at > clock_timestamp() THEN format('its schedule, until %s', date_trunc('second', refresh.due_at))
+            WHEN due.due_at > clock_timestamp() THEN format('its schedule, until %s', date_trunc('second', due.due_at))
             WHEN refresh.subscription IS NOT NULL AND refresh.due_at IS NULL THEN 'synchronize()'
+            WHEN NOT replicate.is_connected(s.dsn) THEN 'its subscriber to connect'
             WHEN w.waiting_for IS NOT NULL THEN w.waiting_for
             WHEN w.delivering_until > w.lsn AND w.commands_done IS NOT NULL
                 THEN format('large transaction %s, of which %s commands are applied', w.delivering_until,
@@ -98,6 +99,7 @@ SELECT id, s.name, s.publication_id, p.publisher, p.source_id, s.apply_delay, r.
  CROSS JOIN LATERAL (SELECT publisher, source_id, o.name AS publication, is_dropped
                        FROM replicate.offered_publications o WHERE o.id = s.publication_id LIMIT 1) p
   LEFT JOIN replicate.due_refreshes refresh ON refresh.subscription = id
+  LEFT JOIN replicate.due_deliveries due ON due.subscription = id
   LEFT JOIN replicate.capture_health c ON refresh.subscription IS NULL AND c.publisher = p.publisher
   LEFT JOIN replicate.expiry_notices expiry USING (id)
  CROSS JOIN LATERAL replicate.worker_report(id, p.publisher) w
@@ -123,7 +125,11 @@ SELECT id, s.name, s.publication_id, p.publisher, p.source_id, s.apply_delay, r.
        SELECT 4, 'paused', st.last_error, NULL, format('SELECT replicate.resume_subscription(%L);', s.name)
         WHERE s.paused
        UNION ALL
-       SELECT 5, 'retrying', st.last_error, st.hint, NULL WHERE st.last_error IS NOT NULL
+       SELECT 5, 'retrying', coalesce(st.last_error, 'the subscriber is not connected'),
+              coalesce(st.hint, CASE WHEN st.last_error IS NULL THEN 'Look at replicate.status there.' END), NULL
+        WHERE st.last_error IS NOT NULL
+           OR r.is_ready AND NOT replicate.is_connected(s.dsn)
+              AND (due.subscription IS NULL OR due.due_at < now() - interval '10 s')
        UNION ALL
        SELECT 6, 'retrying', problem, hint, NULL FROM replicate.worker_troubles WHERE trouble = w.trouble
        UNION ALL

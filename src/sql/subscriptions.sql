@@ -55,10 +55,13 @@ LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
       FROM replicate.subscription_settings
      WHERE id = subscription AND apply_delay IS NOT NULL
        AND publication_id IN (SELECT p.id FROM replicate.offered_publications p WHERE has_joins);
+    SELECT replicate.fail('feature_not_supported',
+               format('subscription "%s" cannot have both an apply_delay and a schedule', name), 'Set one to 0.')
+      FROM replicate.subscription_settings
+     WHERE id = subscription AND apply_delay IS NOT NULL AND id IN (SELECT d.subscription FROM replicate.due_runs d);
     SELECT replicate.fail('feature_not_supported', format('%s does not apply to a %s publication', option, p.kind), hint)
       FROM replicate.subscription_settings s JOIN replicate.offered_publications p ON p.id = s.publication_id,
-           LATERAL (VALUES ('schedule', schedule IS NOT NULL, 'snapshot'),
-                           ('apply_delay', apply_delay IS NOT NULL, 'transactional'),
+           LATERAL (VALUES ('apply_delay', apply_delay IS NOT NULL, 'transactional'),
                            ('validate_every', validate_every IS NOT NULL, 'transactional'),
                            ('auto_resync', auto_resync, 'transactional'),
                            ('on_conflict', on_conflict <> 'repair', 'transactional')) v(option, is_set, kind),
@@ -198,13 +201,21 @@ CREATE FUNCTION replicate.alter_subscription(
     name text, on_conflict text DEFAULT NULL, dsn text DEFAULT NULL, validate_every interval DEFAULT NULL,
     auto_resync boolean DEFAULT NULL,
     apply_delay interval DEFAULT NULL, parameters jsonb DEFAULT NULL,
-    schedule interval DEFAULT NULL)
+    schedule interval DEFAULT NULL, local_dsn text DEFAULT NULL)
 RETURNS void
-LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET IntervalStyle = postgres AS $$
 #variable_conflict use_variable
 DECLARE
-    subscription int := replicate.claim_subscription(name);
+    subscription int;
 BEGIN
+    IF replicate.is_pulled(name) THEN
+        PERFORM replicate.alter_pulled(name, dsn, local_dsn, jsonb_build_object(
+            'on_conflict', on_conflict, 'validate_every', validate_every, 'auto_resync', auto_resync,
+            'apply_delay', apply_delay, 'parameters', parameters, 'schedule', schedule));
+        RETURN;
+    END IF;
+    subscription := replicate.claim_subscription(name);
+    PERFORM replicate.refuse_dial_options(subscription, dsn, local_dsn);
     PERFORM replicate.set_options(subscription, on_conflict, validate_every, auto_resync, apply_delay,
                                   parameters, schedule);
     IF dsn IS NOT NULL THEN
@@ -226,8 +237,13 @@ COMMENT ON FUNCTION replicate.alter_subscription IS 'Changes the options that ar
 CREATE FUNCTION replicate.pause_subscription(name text) RETURNS void
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
-    subscription int := replicate.claim_subscription(name);
+    subscription int;
 BEGIN
+    IF replicate.is_pulled(name) THEN
+        PERFORM replicate.forward_at_commit(name, 'pause_subscription');
+        RETURN;
+    END IF;
+    subscription := replicate.claim_subscription(name);
     UPDATE replicate.subscription_settings SET paused = true WHERE id = subscription;
     PERFORM replicate.log_event(name, 'paused');
 END
@@ -237,8 +253,13 @@ COMMENT ON FUNCTION replicate.pause_subscription IS 'Holds delivery; the queue k
 CREATE FUNCTION replicate.resume_subscription(name text) RETURNS void
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
-    subscription int := replicate.claim_subscription(name);
+    subscription int;
 BEGIN
+    IF replicate.is_pulled(name) THEN
+        PERFORM replicate.resume_pulled(name);
+        RETURN;
+    END IF;
+    subscription := replicate.claim_subscription(name);
     PERFORM replicate.require_original();
     UPDATE replicate.subscription_settings SET paused = false WHERE id = subscription;
     PERFORM replicate.clear_error(subscription);
@@ -252,8 +273,13 @@ COMMENT ON FUNCTION replicate.resume_subscription IS 'Restarts a paused or stopp
 CREATE FUNCTION replicate.drop_subscription(name text) RETURNS void
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
-    subscription int := replicate.claim_subscription(name);
+    subscription int;
 BEGIN
+    IF replicate.is_pulled(name) THEN
+        PERFORM replicate.drop_pulled(name);
+        RETURN;
+    END IF;
+    subscription := replicate.claim_subscription(name);
     -- A copy of the publisher leaves the subscriber to the original.
     INSERT INTO replicate.dropped_subscriptions
     SELECT id, s.name, token, loader_token, dsn, needs_password
@@ -300,6 +326,8 @@ BEGIN
                             ' Its last error: ' || s.last_error),
             HINT = coalesce(s.command, s.advice, 'Look at replicate.status, or allow more time.');
     END IF;
+    PERFORM replicate.require_connected(dsn) FROM replicate.subscription_settings
+      WHERE id = subscription AND accepts_halt;
     RETURN CASE WHEN s.is_ready THEN 'ready' ELSE 'waiting' END;
 END
 $$;
@@ -308,14 +336,20 @@ CREATE FUNCTION replicate.wait_for_sync(subscription text, timeout interval DEFA
 RETURNS void
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
-    s replicate.subscription_settings := replicate.find_subscription(subscription);
+    s replicate.subscription_settings;
     deadline timestamptz := replicate.deadline(timeout);
 BEGIN
+    IF replicate.is_pulled(subscription) THEN
+        PERFORM replicate.await_pulled(subscription, deadline);
+        RETURN;
+    END IF;
+    s := replicate.find_subscription(subscription);
     IF EXISTS (SELECT FROM replicate.due_refreshes d WHERE d.subscription = s.id) THEN
         PERFORM replicate.await_refresh(s.id, deadline);
     ELSE
         PERFORM replicate.await_publisher(s, deadline) WHERE replicate.publisher_of(s.publication_id) <> 0;
-        PERFORM replicate.await_sync(s.id, deadline);
+        PERFORM replicate.await_run(s.id, deadline) WHERE s.schedule IS NOT NULL;
+        PERFORM replicate.await_sync(s.id, deadline) WHERE s.schedule IS NULL;
     END IF;
 END
 $$;

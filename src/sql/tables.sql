@@ -143,6 +143,8 @@ CREATE TABLE replicate.subscription_settings (
     dsn text NOT NULL,
     needs_password boolean NOT NULL,
     address        text,
+    -- If the subscriber opens the connection: as which role
+    pulled_by      text,
     loader_token   uuid NOT NULL DEFAULT gen_random_uuid(),
     -- Renewed whenever the subscription starts over
     incarnation    uuid NOT NULL DEFAULT gen_random_uuid(),
@@ -188,6 +190,8 @@ CREATE TABLE replicate.subscription_state (
     validated_at timestamptz NOT NULL DEFAULT now(),
     -- Of a snapshot publication: the moment that the subscriber shows
     refreshed_at timestamptz,
+    -- On a schedule: when the last run began; NULL until it has ended
+    ran_at      timestamptz,
     -- The articles_stamp() up to which it is initialized
     ready_stamp bigint,
     stopped     boolean NOT NULL DEFAULT false,

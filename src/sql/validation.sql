@@ -105,9 +105,18 @@ RETURNS TABLE (table_name text, publisher_rows bigint, subscriber_rows bigint, m
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 #variable_conflict use_variable
 DECLARE
-    s replicate.subscription_settings := replicate.find_subscription(subscription);
+    s replicate.subscription_settings;
     counts replicate.table_counts;
 BEGIN
+    IF replicate.is_pulled(subscription) THEN
+        RETURN QUERY SELECT * FROM jsonb_to_recordset(replicate.forward(subscription, 'validate', jsonb_build_object(
+            'tables', tables, 'exclude', exclude, 'condition', condition, 'method', method,
+            'search_path', search_path))
+        ) r(table_name text, publisher_rows bigint, subscriber_rows bigint, missing bigint, extra bigint,
+            different bigint);
+        RETURN;
+    END IF;
+    s := replicate.find_subscription(subscription);
     PERFORM replicate.require_choice('method', method, 'checksum', 'count');
     FOR counts IN
         SELECT * FROM replicate.compare_tables(
@@ -147,6 +156,12 @@ LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
            replicate.list_differences(
                s.id, replicate.tables_to_check(s.publication_id, ARRAY[table_name], NULL, search_path),
                condition, replicate.path_text(search_path)) d
+     WHERE NOT replicate.is_pulled(subscription)
+    UNION ALL
+    SELECT * FROM jsonb_to_recordset(replicate.forward(subscription, 'diff', jsonb_build_object(
+                      'table_name', table_name, 'condition', condition, 'search_path', search_path))
+                  ) r(key jsonb, kind text, publisher_row jsonb, subscriber_row jsonb)
+     WHERE replicate.is_pulled(subscription)
      ORDER BY 1, 2
 $$;
 COMMENT ON FUNCTION replicate.diff IS 'Lists the rows in which a table differs on a subscriber.';

@@ -38,7 +38,8 @@ SELECT p.name, a.name, 'table', target, NULL, NULL, NULL, NULL, NULL, NULL, fals
 
 CREATE VIEW replicate.active_subscriptions AS
 SELECT s.name AS subscription, p.name AS publication, replicate.redact(s.dsn) AS dsn, s.on_conflict, s.paused,
-       s.validate_every, s.auto_resync, s.apply_delay, s.parameters, s.schedule, p.publisher_name AS publisher
+       s.validate_every, s.auto_resync, s.apply_delay, s.parameters, s.schedule, p.publisher_name AS publisher,
+       s.pulled_by
   FROM replicate.subscription_settings s JOIN replicate.offered_publications p ON p.id = s.publication_id;
 
 CREATE VIEW replicate.conflicts AS

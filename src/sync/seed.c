@@ -14,7 +14,8 @@
 
 /* Or it would go on capturing what it is sent, for subscriptions that are the original's. */
 static const char stop_publishing[] =
-	"SELECT replicate.drop_subscription(subscription) FROM replicate.subscriptions;"
+	"SELECT replicate.drop_subscription(subscription) FROM replicate.subscriptions"
+	" WHERE NOT replicate.is_pulled(subscription);"
 	" SELECT replicate.drop_publication(publication) FROM replicate.publications;"
 	" SELECT replicate.drop_distributor() WHERE replicate.is_distributed()";
 

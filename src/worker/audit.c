@@ -402,6 +402,9 @@ audit_run(AuditRequest request, AuditVisitor visit, void *argument)
 	PG_ENSURE_ERROR_CLEANUP(registry_end_session, (Datum) 0);
 	{
 		progress_begin(request.operation);
+
+		/* A subscription that has a schedule now needs its agent. */
+		registry_wake(WORKER_MANAGER);
 		progress_set_totals(list_length(request.relids), initialize_estimate_rows(request.relids));
 		audit_tables(&audit, visit, argument);
 	}

@@ -28,11 +28,10 @@
 static List *
 load_wanted_workers(void)
 {
-	static const char *const kinds[] = {[WORKER_CAPTURE] = "capture",
-										[WORKER_AGENT] = "agent",
-										[WORKER_LOADER] = "loader",
-										[WORKER_VALIDATOR] = "validator",
-										[WORKER_FAREWELL] = "farewell"};
+	static const char *const kinds[] = {
+		[WORKER_CAPTURE] = "capture",	[WORKER_AGENT] = "agent",
+		[WORKER_LOADER] = "loader",		[WORKER_VALIDATOR] = "validator",
+		[WORKER_FAREWELL] = "farewell", [WORKER_PULL_AGENT] = "pull agent"};
 	Rows *rows = catalog_query("SELECT * FROM replicate.wanted_workers", NO_PARAMETERS);
 	List *wanted = NIL;
 
@@ -129,7 +128,7 @@ until_next_check(TimestampTz since, long limit_ms)
 {
 	Rows *rows = catalog_query(
 		"SELECT least(ceil(extract(epoch FROM min(due_at) - now()) * 1000), $2::int) AS ms"
-		" FROM (TABLE replicate.due_checks UNION ALL TABLE replicate.due_refreshes) d WHERE due_at > $1::timestamptz",
+		" FROM (TABLE replicate.due_checks UNION ALL TABLE replicate.due_deliveries) d WHERE due_at > $1::timestamptz",
 		PARAMETERS(timestamptz_to_str(since), integer_to_text(limit_ms)));
 
 	return (long) Max(rows_integer(rows, 0, "ms"), 0);

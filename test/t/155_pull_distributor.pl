@@ -1,0 +1,57 @@
+# Pulling through a remote distributor that serves two publishers.
+use strict;
+use warnings FATAL => 'all';
+
+use Replicate::Pull;
+use Replicate::Test;
+use Test::More;
+
+my $publisher = start_publisher();
+my $distributor = start_puller('distributor', "replicate.link_timeout = '3 s'");
+my $subscriber = start_puller();
+my ($pub, $sub) = pull_pair($publisher, $subscriber, 'sales');
+my ($other, $hub) = pull_pair($publisher, $distributor, 'stock', 'CREATE TABLE part (id int)');
+
+for my $db ($pub, $other)
+{
+	$db->publish;
+	$hub->call('add_publisher', $db->{name}, $db->dsn);
+}
+$hub->sql(
+	"CREATE ROLE branch LOGIN; SELECT replicate.grant_publication('p', 'branch', publisher => 'sales')"
+);
+my $dsn = $hub->dsn . ' user=branch';
+
+fails_with($sub, pull_call($dsn), qr/several publishers/,
+	qr/publisher_dsn/, 'a name that is in use twice');
+fails_with(
+	$sub,
+	pull_call($dsn, publisher_dsn => $other->dsn),
+	qr/permission denied/,
+	qr/publisher => 'stock'/,
+	"a grant is for one publisher's publication");
+fails_with($sub, pull_call($pub), qr/has a remote distributor/,
+	qr/\S/, 'the publisher has no queue');
+
+# The role that asks the publisher who it is needs no rights there.
+$pub->sql('CREATE ROLE branch LOGIN');
+pull($sub, $dsn, publisher_dsn => $pub->dsn . ' user=branch');
+$pub->sql("ALTER TABLE item ADD size int; INSERT INTO item VALUES (4, 'four', 4)");
+pulls_all($pub, $sub, 'rows and DDL arrive');
+
+$sub->sql('DELETE FROM item WHERE id = 1');
+is($sub->sql("SELECT missing FROM replicate.validate('s', '{item}')"), 1, 'validate');
+is($sub->sql("SELECT inserted FROM replicate.resync('s')"), 1, 'resync');
+
+my $lock = $sub->session('BEGIN; LOCK item');
+my $validation = $sub->start_sql("SELECT replicate.validate('s')");
+$sub->blocked_pid;
+is($pub->error('ALTER TABLE item DROP size'), '', 'DDL gets past a comparison that hangs');
+$validation->finish;
+$lock->quit;
+
+crash($distributor);
+$pub->sql('DELETE FROM item WHERE id = 2');
+pulls_all($pub, $sub, 'delivery goes on after a crash of the distributor');
+
+done_testing();
