@@ -121,7 +121,7 @@ sub articles
 	$publisher->stop;
 	$dist->call('resume_subscription', 's');
 	ok($sub->wait_for("SELECT EXISTS (SELECT FROM pg_attribute WHERE attrelid = 'wide'::regclass AND attname = 'note')"), 'the queue is delivered while the publisher is down');
-	is($sub->sql("TABLE plain; SELECT pg_sequence_last_value('plain_id_seq')"), "1|north\n4|north\n4", 'filtered, and with its sequences');
+	is($sub->sql("TABLE plain; SELECT pg_sequence_last_value(pg_get_serial_sequence('plain', 'id'))"), "1|north\n4|north\n4", 'filtered, and with its sequences');
 	ok($dist->wait_for("SELECT state || last_error ~ '^retrying.*publisher' AND lag IS NULL FROM replicate.status"), 'the status does not look healthy');
 	fails_with($dist, "SELECT replicate.wait_for_sync('s', '0.2 s')", 'timed out.*publisher', '', 'nor does wait_for_sync');
 	$publisher->start;
@@ -153,7 +153,7 @@ sub articles
 	$dist->sync('nightly');
 	$pub->sql('ALTER TABLE plain ADD size int; INSERT INTO plain (size) VALUES (7)');
 	$dist->call('synchronize', 'nightly');
-	my $summary = "SELECT max(id), max(size), count(*), pg_sequence_last_value('plain_id_seq') FROM plain";
+	my $summary = "SELECT max(id), max(size), count(*), pg_sequence_last_value(pg_get_serial_sequence('plain', 'id')) FROM plain";
 	is($report->sql($summary), $pub->sql($summary), 'a snapshot publication is refreshed');
 
 	$dist->sql("SELECT replicate.alter_publication('p', replicate_ddl => false, max_retention => '5 days')");
