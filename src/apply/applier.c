@@ -19,6 +19,7 @@
 #include "utils/memutils.h"
 
 #include "apply/applier.h"
+#include "apply/foresight.h"
 #include "apply/meter.h"
 #include "apply/position.h"
 #include "apply/repair.h"
@@ -41,11 +42,20 @@ applier_create(Destination *destination)
 	return applier;
 }
 
+static bool
+is_committing(const Applier *applier)
+{
+	return !XLogRecPtrIsInvalid(applier->committing.lsn);
+}
+
 void
 applier_begin(Applier *applier, const Position *end)
 {
-	destination_begin(applier->destination);
-	position_move(applier->destination, end);
+	Destination *destination = applier->destination;
+
+	destination_begin(destination);
+	position_move(destination,
+				  is_committing(applier) ? &applier->committing : &destination->position, end);
 }
 
 /* Deferrable keys hold again at the end of a transaction. */
@@ -79,13 +89,45 @@ await_backup_of_loans(const Destination *destination)
 		backup_await(destination->subscription, ((Route *) lfirst(cell))->loan_until);
 }
 
-void
-applier_commit(Applier *applier, const Position *end)
+static void
+send_commit(Applier *applier, const Position *end)
 {
 	applier_check_keys(applier, end);
 	await_backup_of_loans(applier->destination);
-	destination_commit(applier->destination);
-	applier->destination->position = *end;
+	destination_send_commit(applier->destination);
+	applier->committing = *end;
+}
+
+/* Reads the answer to a commit, if one is due.  What was sent after it must have been dispatched.
+ */
+static void
+confirm_commit(Applier *applier)
+{
+	Destination *destination = applier->destination;
+	RemoteFailure *failure;
+
+	if (!is_committing(applier))
+		return;
+	failure = pipeline_await_first(destination->remote, &destination->commit);
+	if (failure != NULL)
+		remote_raise(failure, "commit");
+	destination->position = applier->committing;
+	applier->committing = (Position){0};
+}
+
+static void
+await_all(Applier *applier)
+{
+	pipeline_dispatch(applier->destination->remote);
+	confirm_commit(applier);
+	pipeline_finish_or_raise(applier->destination->remote, NULL);
+}
+
+void
+applier_commit(Applier *applier, const Position *end)
+{
+	send_commit(applier, end);
+	await_all(applier);
 }
 
 static void
@@ -164,17 +206,14 @@ fold_transactions(const Batch *batch, int first, int count)
 	return list_concat(commands, fold_duplicate_checks(commands));
 }
 
-/* Commits what is in flight, or rolls it back and returns false. */
+/* Waits for what is in flight.  If that has failed, rolls it back and returns false. */
 static bool
-commit_or_roll_back(Applier *applier, const Position *end)
+succeed_or_roll_back(Applier *applier)
 {
 	RemoteFailure *failure = pipeline_finish(applier->destination->remote);
 
 	if (failure == NULL)
-	{
-		applier_commit(applier, end);
 		return true;
-	}
 	destination_raise_unless_in_data(applier->destination, failure);
 	destination_roll_back(applier->destination, NULL);
 	return false;
@@ -199,9 +238,11 @@ apply_transactions_apart(Applier *applier, const Batch *batch)
 		{
 			applier_begin(applier, &last->position);
 			command_send_all(applier->destination, fold_transactions(batch, done, length));
-			succeeded = commit_or_roll_back(applier, &last->position);
+			succeeded = succeed_or_roll_back(applier);
 		}
-		if (!succeeded && length == 1)
+		if (succeeded)
+			applier_commit(applier, &last->position);
+		else if (length == 1)
 		{
 			applier_begin(applier, &last->position);
 			apply_changes_apart(applier, batch->changes + last->first_change,
@@ -258,32 +299,60 @@ complete_part(Applier *applier, const Batch *batch)
 		apply_changes_apart(applier, batch->changes, batch->nchanges, end_of(batch));
 	}
 	note_unchecked(applier, batch->changes, batch->nchanges);
-	pipeline_run(destination->remote, "RELEASE part", NO_PARAMETERS, NULL);
 	if (batch->is_last_part)
-		applier_commit(applier, end_of(batch));
+		send_commit(applier, end_of(batch));
+	else
+		pipeline_run(destination->remote, "RELEASE part", NO_PARAMETERS, NULL);
+}
+
+/* Waits for the batch in flight, but not for the statement that ends it. */
+static void
+complete_batch(Applier *applier)
+{
+	Batch *batch = applier->in_flight;
+	MemoryContext caller;
+
+	if (batch == NULL)
+		return;
+	caller = MemoryContextSwitchTo(batch->context);
+	if (batch->is_part)
+		complete_part(applier, batch);
+	else if (succeed_or_roll_back(applier))
+		send_commit(applier, end_of(batch));
+	else
+		apply_transactions_apart(applier, batch);
+	meter_count(batch->nchanges);
+	MemoryContextSwitchTo(caller);
+	MemoryContextDelete(batch->context);
+	applier->in_flight = NULL;
 }
 
 /* Waits for the batch in flight.  Returns whether the subscriber is between transactions. */
 bool
 applier_settle(Applier *applier)
 {
-	Batch *batch = applier->in_flight;
-
-	if (batch != NULL)
+	if (applier->in_flight != NULL)
 	{
-		MemoryContext caller = MemoryContextSwitchTo(batch->context);
-
-		if (batch->is_part)
-			complete_part(applier, batch);
-		else if (!commit_or_roll_back(applier, end_of(batch)))
-			apply_transactions_apart(applier, batch);
-		pipeline_finish_or_raise(applier->destination->remote, NULL);
-		meter_count(batch->nchanges);
-		MemoryContextSwitchTo(caller);
-		MemoryContextDelete(batch->context);
-		applier->in_flight = NULL;
+		complete_batch(applier);
+		await_all(applier);
 	}
 	return batch_is_between_transactions(&applier->reader);
+}
+
+/*
+ * On a long line, the next batch follows a commit without waiting for its answer.  If the commit
+ * fails, so does the next move of the position.
+ */
+static void
+make_way(Applier *applier, const Batch *next)
+{
+	Remote *remote = applier->destination->remote;
+
+	complete_batch(applier);
+	if (is_committing(applier) && pipeline_is_long(remote) && !next->is_early)
+		pipeline_hurry(remote);
+	else if (is_committing(applier))
+		await_all(applier);
 }
 
 static void
@@ -310,12 +379,13 @@ send_batch(Applier *applier, Batch *batch)
 		applier_begin(applier, batch->is_early ? &applier->destination->position : end_of(batch));
 	}
 	else if (applier->began_early && !batch->is_early)
-		position_move(applier->destination, end_of(batch));
+		position_move(applier->destination, &applier->destination->position, end_of(batch));
 	applier->began_early = batch->is_early;
 	if (batch->is_part)
 		pipeline_run(remote, "SAVEPOINT part", NO_PARAMETERS, NULL);
 	command_send_all(applier->destination, batch->commands);
 	pipeline_dispatch(remote);
+	confirm_commit(applier);
 	applier->in_flight = batch;
 }
 
@@ -331,6 +401,7 @@ resolve_shapes(Applier *applier, const List *shapes, XLogRecPtr lsn)
 	foreach(cell, shapes)
 		bytes_put_sized(&copies, ((Bytes *) lfirst(cell))->data, ((Bytes *) lfirst(cell))->size);
 	applier_settle(applier);
+	foresight_resolve(applier->destination, applier->reader.lsn);
 	repair_note_place(lsn, NULL);
 	for (rest = bytes_of(&copies); rest.size > 0;)
 		destination_target(applier->destination, bytes_take_sized(&rest));
@@ -388,7 +459,7 @@ applier_step(Applier *applier, const QueueExtent *extent)
 	{
 		MemoryContextSwitchTo(batch->context);
 		fold_batch(batch);
-		applier_settle(applier);
+		make_way(applier, batch);
 		MemoryContextSwitchTo(caller);
 	}
 	/* What may stop the subscription waits for its turn, and its LSN. */

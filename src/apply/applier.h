@@ -11,10 +11,11 @@ typedef struct Applier
 {
 	Destination *destination;
 	BatchReader reader;
-	Batch *in_flight;  /* the subscriber is working on it */
-	bool began_early;  /* its open transaction has not moved the position yet */
-	List *unchecked;   /* targets whose deferrable keys must be checked before the commit */
-	uint64 migrations; /* counts the transactions with DDL or calls */
+	Batch *in_flight;	 /* the subscriber is working on it */
+	bool began_early;	 /* its open transaction has not moved the position yet */
+	Position committing; /* of a commit whose answer has not been read; else zero */
+	List *unchecked;	 /* targets whose deferrable keys must be checked before the commit */
+	uint64 migrations;	 /* counts the transactions with DDL or calls */
 } Applier;
 
 extern Applier *applier_create(Destination *destination);

@@ -108,6 +108,17 @@ destination_known_target(const Route *route, Bytes encoded_shape)
 	return target;
 }
 
+void
+destination_add_target(Route *route, Target *target)
+{
+	if (route->target != NULL)
+	{
+		target->other_shape = route->target->other_shape;
+		route->target->other_shape = target;
+	}
+	route->target = target;
+}
+
 /* Asks the subscriber if the shape is new, which needs an empty pipeline. */
 Target *
 destination_target(Destination *destination, Bytes encoded_shape)
@@ -122,12 +133,7 @@ destination_target(Destination *destination, Bytes encoded_shape)
 
 		target = target_resolve(destination->remote, destination->subscription, route->article,
 								encoded_shape);
-		if (route->target != NULL)
-		{
-			target->other_shape = route->target->other_shape;
-			route->target->other_shape = target;
-		}
-		route->target = target;
+		destination_add_target(route, target);
 		MemoryContextSwitchTo(caller);
 	}
 	return target;
@@ -206,15 +212,21 @@ destination_begin(Destination *destination)
 
 /* Row counts are checked on our side, so all that was sent must be known to have succeeded. */
 void
-destination_commit(Destination *destination)
+destination_send_commit(Destination *destination)
 {
 	destination_finish_or_raise(destination);
 	sources_follow(destination);
 	if (destination->is_holding)
-		pipeline_run(destination->remote, "RELEASE held", NO_PARAMETERS, NULL);
+		pipeline_run(destination->remote, "RELEASE held", NO_PARAMETERS, &destination->commit);
 	else
 		pipeline_execute(destination->remote, &destination->commit, no_arguments, ANY_ROW_COUNT,
-						 NULL);
+						 &destination->commit);
+}
+
+void
+destination_commit(Destination *destination)
+{
+	destination_send_commit(destination);
 	pipeline_finish_or_raise(destination->remote, "commit");
 }
 

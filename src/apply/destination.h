@@ -81,6 +81,7 @@ extern void destination_reset_routes(Destination *destination);
 extern Route *destination_add_route(Destination *destination, Oid relid);
 extern Route *destination_route(const Destination *destination, Oid relid);
 extern Target *destination_known_target(const Route *route, Bytes encoded_shape);
+extern void destination_add_target(Route *route, Target *target);
 extern Target *destination_target(Destination *destination, Bytes encoded_shape);
 
 extern void destination_forget_targets(Destination *destination, Route *route);
@@ -93,6 +94,7 @@ extern void destination_raise_unless_in_data(const Destination *destination,
 											 const RemoteFailure *failure);
 extern void destination_finish_or_raise(Destination *destination);
 extern void destination_begin(Destination *destination);
+extern void destination_send_commit(Destination *destination);
 extern void destination_commit(Destination *destination);
 extern void destination_roll_back(Destination *destination, const char *savepoint);
 extern void destination_hold(Destination *destination);

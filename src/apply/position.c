@@ -385,14 +385,14 @@ position_reset(Destination *destination, const Position *start)
 	destination_reset_routes(destination);
 }
 
-/* Fails, tagged with the statement, unless the position is still the one that we know. */
+/* Fails, tagged with the statement, unless the position is still at start. */
 void
-position_move(Destination *destination, const Position *end)
+position_move(Destination *destination, const Position *start, const Position *end)
 {
 	const char *values[] = {
 		token_of(destination),
 		integer_to_text(destination->subscription->epoch),
-		lsn_to_text(destination->position.lsn),
+		lsn_to_text(start->lsn),
 		lsn_to_text(end->lsn),
 		integer_to_text((int64) end->xid),
 		time_to_text(end->committed_at),
@@ -410,12 +410,12 @@ position_move(Destination *destination, const Position *end)
 void
 position_make_durable(Destination *destination)
 {
-	destination_begin(destination);
-	pipeline_run(destination->remote, "SET LOCAL synchronous_commit = local", NO_PARAMETERS, NULL);
-	pipeline_run(destination->remote,
-				 "UPDATE replicate.subscriber_positions SET lsn = lsn WHERE token = $1",
-				 PARAMETERS(token_of(destination)), NULL);
-	destination_commit(destination);
+	destination_finish_or_raise(destination);
+	sources_follow(destination);
+	remote_query(destination->remote,
+				 "UPDATE replicate.subscriber_positions SET lsn = lsn"
+				 " WHERE token = $1 RETURNING set_config('synchronous_commit', 'local', true)",
+				 PARAMETERS(token_of(destination)));
 }
 
 /* Says up to where DDL is in the schema that is being copied; if invalid, that none is. */

@@ -17,7 +17,7 @@ extern void position_store_outdated(Destination *destination, const char *token,
 									const char *relids);
 extern void position_follow_renames(Destination *destination);
 extern void position_reset(Destination *destination, const Position *start);
-extern void position_move(Destination *destination, const Position *end);
+extern void position_move(Destination *destination, const Position *start, const Position *end);
 extern void position_make_durable(Destination *destination);
 extern void position_store_schema_lsn(Destination *destination, XLogRecPtr lsn);
 extern bool position_loader_precedes(Destination *destination, XLogRecPtr lsn);

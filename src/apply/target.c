@@ -13,6 +13,14 @@
 #include "utils/memutils.h"
 
 #include "apply/target.h"
+#include "remote/pipeline.h"
+
+/*
+ * COPY is faster for each row than INSERT, but costs two round trips more.  It takes a few rows to
+ * make up for each microsecond of one.
+ */
+#define SMALLEST_COPY 100
+#define COPIED_ROWS_PER_MICROSECOND 3
 
 static const char table_query[] =
 	"SELECT c.oid, c.relkind = 'p' AS is_partitioned,"
@@ -29,7 +37,7 @@ static const char table_query[] =
 
 /* What the owner must be lent to read and write its own table: see script_loans(). */
 static const char needs_query[] =
-	"WITH RECURSIVE types(id) AS (SELECT atttypid FROM pg_attribute WHERE attrelid = $1"
+	"WITH RECURSIVE types(id) AS (SELECT atttypid FROM pg_attribute WHERE attrelid = to_regclass($1)"
 	" UNION SELECT unnest(ARRAY[typbasetype, typelem]) FROM types,"
 	"  LATERAL (SELECT * FROM pg_type WHERE oid = id OFFSET 0) t)"
 	" SELECT array_agg(need) AS needs FROM pg_class c, LATERAL ("
@@ -40,7 +48,7 @@ static const char needs_query[] =
 	"  FROM unnest('{SELECT,INSERT,UPDATE,DELETE}'::text[]) p"
 	"  WHERE NOT has_table_privilege(relowner, c.oid, p)"
 	" UNION ALL SELECT 'ROWS ON TABLE ' || c.oid::regclass WHERE relforcerowsecurity) n(need)"
-	" WHERE c.oid = $1";
+	" WHERE c.oid = to_regclass($1) AND NOT pg_has_role(relowner, current_user, 'MEMBER')";
 
 /* A name without a schema is looked for beside the table, and then in public. */
 static const char routine_query[] =
@@ -56,7 +64,7 @@ static const char routine_query[] =
 static const char columns_query[] =
 	"WITH RECURSIVE a AS ("
 	" SELECT attnum, attname, attnotnull, attgenerated, attidentity, atttypid, atttypmod"
-	"  FROM pg_attribute WHERE attrelid = $1 AND attnum > 0 AND NOT attisdropped"
+	"  FROM pg_attribute WHERE attrelid = to_regclass($1) AND attnum > 0 AND NOT attisdropped"
 	" UNION ALL"
 	" SELECT attnum, attname, attnotnull, attgenerated, attidentity, typbasetype, typtypmod"
 	"  FROM a, LATERAL (SELECT * FROM pg_type WHERE oid = atttypid OFFSET 0) t WHERE typtype = 'd')"
@@ -65,7 +73,7 @@ static const char columns_query[] =
 	" format_type(atttypid, -1) AS base_type, format_type(atttypid, atttypmod) AS exact_type,"
 	" typtype = 'e' AS is_enum, typarray = 0 AS is_array, typelem,"
 	" (SELECT format_type(atttypid, atttypmod) FROM pg_attribute"
-	"  WHERE attrelid = $1 AND attnum = a.attnum) AS declared_type"
+	"  WHERE attrelid = to_regclass($1) AND attnum = a.attnum) AS declared_type"
 	" FROM a, LATERAL (SELECT * FROM pg_type WHERE oid = atttypid OFFSET 0) t"
 	" WHERE typtype <> 'd' ORDER BY attnum";
 
@@ -79,7 +87,7 @@ static const char keys_query[] =
 	"   AND amoplefttype = opcintype AND amoprighttype = opcintype AND amopstrategy = 3)"
 	"   FROM pg_opclass WHERE oid = indclass[n])) AS equality"
 	" FROM pg_index, generate_series(0, indnkeyatts - 1) n"
-	" WHERE indrelid = $1 AND indisunique AND NOT indisexclusion AND indisvalid"
+	" WHERE indrelid = to_regclass($1) AND indisunique AND NOT indisexclusion AND indisvalid"
 	" AND indpred IS NULL AND indexprs IS NULL ORDER BY indisprimary DESC, indexrelid, n";
 
 /* A newer subscriber has reserved a word that this server may not know. */
@@ -357,13 +365,13 @@ find_routines(Remote *remote, Target *target)
 }
 
 static void
-read_owner(Remote *remote, Target *target, const RemoteRows *table)
+read_owner(Target *target, const RemoteRows *table, const RemoteRows *needs)
 {
 	if (remote_text(table, 0, "owner") == NULL)
 		return;
 	target->owner = pstrdup(remote_text(table, 0, "owner"));
-	target->owner_needs = remote_text(
-		remote_query(remote, needs_query, PARAMETERS(remote_text(table, 0, "oid"))), 0, "needs");
+	if (remote_text(needs, 0, "needs") != NULL)
+		target->owner_needs = pstrdup(remote_text(needs, 0, "needs"));
 
 	/* Columns that only the subscriber has get their defaults. */
 	target->runs_as_owner = remote_boolean(table, 0, "has_code") || target->extra_columns != NIL;
@@ -407,27 +415,27 @@ target_create(const Subscription *subscription, const Article *article, Bytes en
 	return target;
 }
 
-/*
- * Needs an empty pipeline.  The target lives in the current memory context.  article is NULL if
- * the table has joined or left the publication since the subscription was loaded.
- */
-Target *
-target_resolve(Remote *remote, const Subscription *subscription, const Article *article,
-			   Bytes encoded_shape)
+/* Sends the queries for a description, which is complete when the pipeline has been finished. */
+void
+target_ask(Remote *remote, const Target *target, Description *description)
 {
-	Target *target = target_create(subscription, article, encoded_shape);
-	MemoryContext answers = AllocSetContextCreate(target->context, "answers", ALLOCSET_SMALL_SIZES);
-	RemoteRows *table;
-	RemoteRows *columns;
-	RemoteRows *keys;
+	Arguments name = {PARAMETERS(target->name)};
 
-	MemoryContextSwitchTo(answers);
-	table = remote_query(remote, table_query, PARAMETERS(target->name));
+	pipeline_fetch(remote, table_query, name, &description->table);
+	pipeline_fetch(remote, columns_query, name, &description->columns);
+	pipeline_fetch(remote, keys_query, name, &description->keys);
+	pipeline_fetch(remote, needs_query, name, &description->needs);
+}
+
+/* Fills in all that the subscriber knows.  If there are apply routines, it needs an empty pipeline.
+ */
+void
+target_complete(Remote *remote, Target *target, const Description *description)
+{
+	const RemoteRows *table = description->table;
+	MemoryContext caller = MemoryContextSwitchTo(target->context);
+
 	check_table(target->name, table);
-	columns = remote_query(remote, columns_query, PARAMETERS(remote_text(table, 0, "oid")));
-	keys = remote_query(remote, keys_query, PARAMETERS(remote_text(table, 0, "oid")));
-	MemoryContextSwitchTo(target->context);
-
 	target->relation =
 		psprintf("%s%s", remote_boolean(table, 0, "is_partitioned") ? "" : "ONLY ", target->name);
 	target->remote_relid = (Oid) remote_integer(table, 0, "oid");
@@ -438,12 +446,35 @@ target_resolve(Remote *remote, const Subscription *subscription, const Article *
 	target->can_freeze = remote_boolean(table, 0, "can_freeze") && target->options.scope == NULL;
 	target->forces_row_security = remote_boolean(table, 0, "relforcerowsecurity");
 	target->can_copy = true;
-	read_columns(target, columns);
-	read_keys(target, keys);
+	target->smallest_copy = SMALLEST_COPY;
+	if (pipeline_is_long(remote))
+		target->smallest_copy += remote_round_trip(remote) * COPIED_ROWS_PER_MICROSECOND;
+	read_columns(target, description->columns);
+	read_keys(target, description->keys);
 
-	read_owner(remote, target, table);
+	read_owner(target, table, description->needs);
 	find_routines(remote, target);
 	target->can_copy &= !target->runs_as_owner;
+	MemoryContextSwitchTo(caller);
+}
+
+/*
+ * Needs an empty pipeline.  The target lives in the current memory context.  article is NULL if
+ * the table has joined or left the publication since the subscription was loaded.
+ */
+Target *
+target_resolve(Remote *remote, const Subscription *subscription, const Article *article,
+			   Bytes encoded_shape)
+{
+	Target *target = target_create(subscription, article, encoded_shape);
+	MemoryContext answers = AllocSetContextCreate(target->context, "answers", ALLOCSET_SMALL_SIZES);
+	Description description;
+
+	MemoryContextSwitchTo(answers);
+	target_ask(remote, target, &description);
+	pipeline_finish_or_raise(remote, NULL);
+	MemoryContextSwitchTo(target->context);
+	target_complete(remote, target, &description);
 	MemoryContextDelete(answers);
 	return target;
 }

@@ -84,6 +84,7 @@ typedef struct Target
 	bool keeps_order;	 /* triggers or rules see every change */
 	bool can_copy;
 	bool can_freeze;
+	int64 smallest_copy; /* in rows */
 
 	List *statements;
 	struct Target *other_shape; /* links the table's targets in a ring */
@@ -139,6 +140,17 @@ is_integer_type(Oid type)
 	return type == INT2OID || type == INT4OID || type == INT8OID;
 }
 
+/* What the subscriber says of a table. */
+typedef struct Description
+{
+	RemoteRows *table;
+	RemoteRows *columns;
+	RemoteRows *keys;
+	RemoteRows *needs;
+} Description;
+
+extern void target_ask(Remote *remote, const Target *target, Description *description);
+extern void target_complete(Remote *remote, Target *target, const Description *description);
 extern Target *target_create(const Subscription *subscription, const Article *article,
 							 Bytes encoded_shape);
 extern Target *target_resolve(Remote *remote, const Subscription *subscription,

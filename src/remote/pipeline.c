@@ -23,6 +23,7 @@ typedef struct Awaited
 	Prepared *preparing;
 	int64 expected_rows;
 	const void *tag;
+	RemoteRows **rows; /* where its result is wanted, or NULL */
 } Awaited;
 
 static void
@@ -83,6 +84,66 @@ pipeline_dispatch(Remote *remote)
 	remote_flush(remote);
 }
 
+static void
+clear_rows(void *rows)
+{
+	PQclear(rows);
+}
+
+static RemoteRows *
+keep_rows(PGresult *result)
+{
+	MemoryContextCallback *callback = palloc(sizeof(MemoryContextCallback));
+
+	*callback = (MemoryContextCallback){clear_rows, result};
+	MemoryContextRegisterResetCallback(CurrentMemoryContext, callback);
+	return result;
+}
+
+static void
+read_result(Remote *remote, const Awaited *awaited)
+{
+	PGresult *result;
+
+	while ((result = remote_next_result(remote)) != NULL)
+	{
+		check_result(remote, awaited, result);
+		if (awaited->rows != NULL)
+			*awaited->rows = keep_rows(result);
+		else
+			PQclear(result);
+	}
+	if (PQstatus(remote->connection) == CONNECTION_BAD)
+	{
+		if (remote->failure != NULL && error_may_pass(remote->failure->sqlerrcode))
+			remote_raise(remote->failure, NULL);
+		remote_check_sent(remote, 0);
+	}
+}
+
+/* Has the results so far returned at once, whatever is sent next. */
+void
+pipeline_hurry(Remote *remote)
+{
+	remote_check_sent(remote, PQsendFlushRequest(remote->connection));
+}
+
+/*
+ * Waits only for the first statements, which have the tag and have been hurried and dispatched, and
+ * returns their failure or NULL.
+ */
+RemoteFailure *
+pipeline_await_first(Remote *remote, const void *tag)
+{
+	while (remote->awaited != NIL && ((Awaited *) linitial(remote->awaited))->tag == tag)
+	{
+		read_result(remote, linitial(remote->awaited));
+		pfree(linitial(remote->awaited));
+		remote->awaited = list_delete_first(remote->awaited);
+	}
+	return remote->failure != NULL && remote->failure->tag == tag ? remote->failure : NULL;
+}
+
 /* Reads all outstanding results, and leaves pipeline mode. */
 static void
 collect(Remote *remote)
@@ -91,21 +152,7 @@ collect(Remote *remote)
 
 	pipeline_dispatch(remote);
 	foreach(cell, remote->awaited)
-	{
-		PGresult *result;
-
-		while ((result = remote_next_result(remote)) != NULL)
-		{
-			check_result(remote, lfirst(cell), result);
-			PQclear(result);
-		}
-		if (PQstatus(remote->connection) == CONNECTION_BAD)
-		{
-			if (remote->failure != NULL && error_may_pass(remote->failure->sqlerrcode))
-				remote_raise(remote->failure, NULL);
-			remote_check_sent(remote, 0);
-		}
-	}
+		read_result(remote, lfirst(cell));
 	list_free_deep(remote->awaited);
 	remote->awaited = NIL;
 	if (in_pipeline_mode(remote))
@@ -166,6 +213,36 @@ pipeline_execute(Remote *remote, Prepared *statement, Arguments arguments, int64
 												  arguments.values, arguments.sizes,
 												  formats_of(arguments), 0));
 	await(remote, NULL, expected_rows, tag);
+}
+
+static Prepared *
+shared_statement(Remote *remote, const char *sql)
+{
+	MemoryContext caller;
+	Prepared *statement;
+	ListCell *cell;
+
+	foreach(cell, remote->shared_statements)
+		if (((Prepared *) lfirst(cell))->sql == sql)
+			return lfirst(cell);
+
+	caller = MemoryContextSwitchTo(remote->context);
+	statement = palloc0(sizeof(Prepared));
+	statement->sql = sql;
+	remote->shared_statements = lappend(remote->shared_statements, statement);
+	MemoryContextSwitchTo(caller);
+	return statement;
+}
+
+/*
+ * Sends a query, a constant that is prepared on first use.  pipeline_finish() sets *rows, which
+ * belong to the memory context that is current then.
+ */
+void
+pipeline_fetch(Remote *remote, const char *sql, Arguments arguments, RemoteRows **rows)
+{
+	pipeline_execute(remote, shared_statement(remote, sql), arguments, ANY_ROW_COUNT, NULL);
+	((Awaited *) llast(remote->awaited))->rows = rows;
 }
 
 /* Starts a binary COPY FROM STDIN.  Returns false if this or anything before it has failed. */

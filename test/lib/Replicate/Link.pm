@@ -17,6 +17,7 @@ use IO::Socket::UNIX;
 use POSIX ();
 use Replicate::Wait qw(wait_until);
 use Socket qw(IPPROTO_TCP TCP_NODELAY);
+use Time::HiRes qw(sleep);
 
 my @proxies;
 END { local $? = 0; kill 'KILL', @proxies; }
@@ -73,6 +74,13 @@ sub restore
 	return $self->_command('up', $options{only_new} ? 'only_new' : 0);
 }
 
+# Makes a round trip take at least so many milliseconds.
+sub lengthen
+{
+	my ($self, $milliseconds) = @_;
+	return $self->_command('delay', $milliseconds);
+}
+
 # Waits until a fault that was ordered with "after" has happened.
 sub wait_for_fault
 {
@@ -90,7 +98,7 @@ sub _command
 }
 
 # The rest runs in the proxy. Each end of a connection has a socket, a peer, and bytes to be sent.
-my ($state, $fault, $trigger, @ends, @abandoned) = ('up');
+my ($state, $delay, $fault, $trigger, @ends, @abandoned) = ('up', 0);
 
 sub _serve
 {
@@ -122,7 +130,8 @@ sub _obey
 {
 	my ($command, $argument) = @_;
 
-	return if $command eq 'state';
+	$delay = $argument / 1000 if $command eq 'delay';
+	return if $command eq 'state' || $command eq 'delay';
 	undef $fault;
 	if ($argument eq 'only_new') { push @abandoned, splice @ends; $state = 'up'; }
 	elsif ($argument) { ($fault, $trigger) = ($command, $argument); }
@@ -154,6 +163,7 @@ sub _receive
 	  $counts_bytes && $trigger < 65_536 ? $trigger : 65_536;
 
 	$end->{is_finished} = $end->{peer}{is_finished} = 1 if !$size;
+	sleep $delay / 2 if $delay && $size && $size < 1000;
 	return if !$size || !$fault;
 	return if $counts_bytes ? ($trigger -= $size) > 0 : $end->{peer}{unsent} !~ $trigger;
 	$end->{peer}{unsent} = '' if $fault eq 'lose';
