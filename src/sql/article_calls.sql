@@ -6,6 +6,7 @@ LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
     PERFORM replicate.require_publisher(more => 1);
     PERFORM replicate.require_distinct_targets(subscription);
+    PERFORM replicate.require_no_loop(subscription);
     PERFORM replicate.check_subscription(subscription, after_article)
       WHERE NOT EXISTS (SELECT FROM replicate.server_fault);
 EXCEPTION WHEN connection_exception THEN
@@ -103,7 +104,7 @@ BEGIN
        FROM replicate.article_layouts WHERE publication_id = publication AND relid = ANY (tables);
     PERFORM replicate.mend_articles(publication, tables || family) WHERE replicate.changes_rows(old, new);
     PERFORM replicate.ensure_identity(tables || ARRAY(SELECT replicate.join_family(publication, tables)));
-    PERFORM replicate.require_distinct_targets(id), replicate.restart_agent(id)
+    PERFORM replicate.require_distinct_targets(id), replicate.require_no_loop(id), replicate.restart_agent(id)
        FROM replicate.subscription_settings WHERE publication_id = publication;
 END
 $$;
