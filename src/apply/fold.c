@@ -16,8 +16,6 @@
 
 #include "apply/fold.h"
 
-/* COPY costs a round trip more than INSERT, and is faster for each row. */
-#define SMALLEST_COPY 100
 #define LARGEST_SMALL_SEARCH 8
 
 typedef struct TrackedRow
@@ -247,7 +245,7 @@ finish_command(Command *command)
 	StatementForm form = command->statement->form;
 	int count = command_count(command);
 
-	if (form.kind == STATEMENT_INSERT && target->can_copy && count >= SMALLEST_COPY)
+	if (form.kind == STATEMENT_INSERT && target->can_copy && count >= target->smallest_copy)
 		form.kind = STATEMENT_COPY;
 	else if (form.kind != STATEMENT_INSERT && !target->has_unique_key)
 		form.is_small = count <= LARGEST_SMALL_SEARCH;
