@@ -28,6 +28,9 @@
 /* A large transaction has little to fold, so its parts can be smaller. */
 #define PART_SIZE (3 * 1024 * 1024)
 
+#define STRETCH_STEP_US 8000
+#define LARGEST_SIZE ((int64) 16 * 1024 * 1024)
+
 /* A frame whose shapes have been looked up. */
 typedef struct RoutedFrame
 {
@@ -161,10 +164,20 @@ add_transaction(BatchBuilder *builder, const Position *position, int first_chang
 	builder->batch->ntransactions++;
 }
 
-static bool
-is_full(const BatchBuilder *builder)
+/* The subscriber is idle for a round trip after each batch, so on a long line they are larger. */
+static int64
+size_limit(const BatchReader *reader, int64 size)
 {
-	return builder->size >= task_share(BATCH_SIZE) || builder->batch->nchanges >= BATCH_CHANGES;
+	int64 steps = remote_round_trip(reader->destination->remote) / STRETCH_STEP_US;
+
+	return task_share(Min(size * (1 + steps), LARGEST_SIZE));
+}
+
+static bool
+is_full(const BatchReader *reader, const BatchBuilder *builder)
+{
+	return builder->size >= size_limit(reader, BATCH_SIZE) ||
+		   builder->batch->nchanges >= BATCH_CHANGES;
 }
 
 /* Returns false, having added nothing, if something in the piece blocks the batch. */
@@ -199,7 +212,8 @@ read_part(BatchReader *reader, BatchBuilder *builder)
 	Batch *batch = builder->batch;
 	int first_piece = reader->next_piece;
 
-	while (reader->next_piece < reader->manifest.pieces && builder->size < task_share(PART_SIZE))
+	while (reader->next_piece < reader->manifest.pieces &&
+		   builder->size < size_limit(reader, PART_SIZE))
 		if (!read_piece(reader, builder))
 			break;
 	if (reader->next_piece == first_piece && (is_blocked(batch) || !reader->owes_last_part))
@@ -365,7 +379,7 @@ fill(BatchReader *reader, BatchBuilder *builder, XLogRecPtr head)
 	bool began = catalog_begin();
 	RoutedFrame routed;
 
-	while (!has_part_to_read(reader) && reader->lsn < head && !is_full(builder))
+	while (!has_part_to_read(reader) && reader->lsn < head && !is_full(reader, builder))
 	{
 		XLogRecPtr before = reader->lsn;
 
