@@ -93,7 +93,7 @@ sub articles
 		CREATE TYPE mood AS ENUM ('calm', 'wild');
 		CREATE FUNCTION is_odd(n int) RETURNS boolean IMMUTABLE LANGUAGE plpgsql
 			AS 'BEGIN RETURN 100 / n * 0 + n % 2 = 1; END';
-		CREATE TABLE plain (id serial PRIMARY KEY, region text, secret text);
+		CREATE TABLE plain (id int GENERATED ALWAYS AS IDENTITY PRIMARY KEY, region text, secret text);
 		CREATE TABLE coded (id int PRIMARY KEY, mood mood);
 		CREATE TABLE child (id int PRIMARY KEY, parent int REFERENCES plain);
 		CREATE TABLE wide (id int PRIMARY KEY, n int, body text);
