@@ -11,6 +11,7 @@
 #include "utils/guc.h"
 #include "utils/rel.h"
 
+#include "catalog/publisher.h"
 #include "catalog/role.h"
 
 /* The caller has locked the table. */
@@ -35,6 +36,7 @@ role_assume(Oid role)
 	GetUserIdAndSecContext(&saved.user, &saved.security_context);
 	SetUserIdAndSecContext(role, saved.security_context | SECURITY_RESTRICTED_OPERATION);
 	saved.was_read_only = XactReadOnly;
+	saved.publisher = current_publisher;
 	saved.guc_level = NewGUCNestLevel();
 	return saved;
 }
@@ -54,6 +56,7 @@ void
 role_restore(SavedRole saved)
 {
 	XactReadOnly = saved.was_read_only;
+	current_publisher = saved.publisher;
 	AtEOXact_GUC(false, saved.guc_level);
 	SetUserIdAndSecContext(saved.user, saved.security_context);
 }

@@ -13,6 +13,7 @@ typedef struct SavedRole
 	int security_context;
 	int guc_level;
 	bool was_read_only;
+	int32 publisher; /* which functions that the role may call can change */
 } SavedRole;
 
 extern Oid role_owning(Oid relid);

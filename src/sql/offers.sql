@@ -53,16 +53,33 @@ LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
      WHERE publisher <> 0 AND NOT replicate.caller_is_superuser()
 $$;
 
--- asked_columns are those that a filter reads, if only the remote publisher can evaluate it.
+-- Servers that agree in this read and evaluate a filter of built-in parts alike.
+CREATE FUNCTION replicate.filter_dialect() RETURNS text
+LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
+    SELECT concat_ws(' ', current_setting('server_version_num')::int / 10000, datcollate, datctype,
+                     pg_database_collation_actual_version(oid), datlocprovider,
+                     to_jsonb(d) ->> 'daticulocale', to_jsonb(d) ->> 'datlocale', to_jsonb(d) ->> 'daticurules')
+      FROM pg_database d WHERE datname = current_database()
+$$;
+
+/*
+ * asked_columns are those that a filter reads, if only the remote publisher can evaluate it.  One of
+ * theirs that is evaluated here reaches only built-in code, and gets a role without rights.
+ */
 CREATE FUNCTION replicate.options_of_version(source int, version bigint)
 RETURNS TABLE (target text, scope text, columns int2[], filter text, owner oid, join_parent oid,
                on_insert text, on_update text, on_delete text, asked_columns int2[])
-LANGUAGE sql STABLE
-BEGIN ATOMIC
-    SELECT (o).target, (o).scope, (o).columns, (o).filter, (o).owner, (o).join_parent, (o).on_insert,
-           (o).on_update, (o).on_delete, asked
-      FROM (SELECT options, NULL FROM replicate.article_versions WHERE source = 0 AND id = version
+LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
+    SELECT (o).target, (o).scope, (o).columns, filter, owner, (o).join_parent, (o).on_insert, (o).on_update,
+           (o).on_delete, asked
+      FROM (SELECT options, (options).filter, (options).owner, NULL
+              FROM replicate.article_versions WHERE source = 0 AND id = version
             UNION ALL
-            SELECT options, asked_columns FROM replicate.remote_versions
-             WHERE (publisher, id) = (source, version)) v(o, asked);
-END;
+            SELECT options,
+                   replace((options).filter, format(':funcid %s ', parameter),
+                           format(':funcid %s ', 'replicate.parameter(text)'::regprocedure::oid)),
+                   'pg_database_owner'::regrole,
+                   CASE WHEN dialect IS DISTINCT FROM replicate.filter_dialect()
+                        THEN replicate.filtered_columns((options).filter) END
+              FROM replicate.remote_versions WHERE (publisher, id) = (source, version)) v(o, filter, owner, asked)
+$$;

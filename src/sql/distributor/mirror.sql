@@ -55,18 +55,13 @@ BEGIN
 END
 $$;
 
--- A filter that is evaluated here reaches only built-in code, and gets a role without rights.
 CREATE FUNCTION replicate.store_versions(source int, offers jsonb) RETURNS void
 LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
     DELETE FROM replicate.remote_versions WHERE publisher = source;
     INSERT INTO replicate.remote_versions
-    SELECT source, id, jsonb_populate_record(options, jsonb_build_object(
-               'owner', 'pg_database_owner'::regrole::oid,
-               'filter', replace((options).filter, format(':funcid %s ', offers ->> 'parameter'),
-                                 format(':funcid %s ', 'replicate.parameter(text)'::regprocedure::oid)))),
-           CASE WHEN NOT (is_portable AND offers ->> 'dialect' = replicate.filter_dialect())
-                THEN replicate.filtered_columns((options).filter) END
-      FROM jsonb_to_recordset(offers -> 'versions') v(id bigint, options replicate.article_options, is_portable boolean)
+    SELECT source, id, options, CASE WHEN is_portable THEN offers ->> 'dialect' END, (offers ->> 'parameter')::oid
+      FROM jsonb_to_recordset(offers -> 'versions')
+           v(id bigint, options replicate.article_options, is_portable boolean)
 $$;
 
 -- Returns whether any have changed.

@@ -75,15 +75,6 @@ BEGIN ATOMIC
         OR EXISTS (SELECT FROM replicate.capture_state WHERE publisher = 0 AND last_error IS NOT NULL);
 END;
 
--- Servers that agree in this read and evaluate a filter of built-in parts alike.
-CREATE FUNCTION replicate.filter_dialect() RETURNS text
-LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
-    SELECT concat_ws(' ', current_setting('server_version_num')::int / 10000, datcollate, datctype,
-                     pg_database_collation_actual_version(oid), datlocprovider,
-                     to_jsonb(d) ->> 'daticulocale', to_jsonb(d) ->> 'datlocale', to_jsonb(d) ->> 'daticurules')
-      FROM pg_database d WHERE datname = current_database()
-$$;
-
 -- Objects from OID 10000 on are made by initdb or by users, and differ between servers.
 CREATE FUNCTION replicate.is_portable_filter(filter text) RETURNS boolean
 LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$

@@ -55,12 +55,14 @@ CREATE TABLE replicate.remote_articles (
     PRIMARY KEY (publication_id, relid)
 );
 
--- See options_of_version().
+-- A filter is as the publisher has it.  dialect is NULL unless all its parts are built in.
 CREATE TABLE replicate.remote_versions (
     publisher int REFERENCES replicate.publisher_settings ON DELETE CASCADE,
     id bigint,
     options replicate.article_options NOT NULL,
-    asked_columns int2[],
+    dialect text,
+    -- The OID of replicate.parameter() there
+    parameter oid NOT NULL,
     PRIMARY KEY (publisher, id)
 );
 
