@@ -378,7 +378,8 @@ BEGIN
         IF replicate.is_held_back(s.id) THEN
             RAISE WARNING 'subscription "%" has an open skip or rows of its own, so it will be paused', s.name
                 USING HINT = 'Resuming it will make the subscriber equal to the publisher.';
-        ELSIF s.state = 'replicating' AND s.apply_delay IS NULL THEN
+        ELSIF s.state = 'replicating' AND s.apply_delay IS NULL
+              AND s.id NOT IN (SELECT subscription FROM replicate.due_runs) THEN
             PERFORM replicate.drain(s.id, deadline);
         ELSE
             RAISE NOTICE 'subscription "%" is not drained, so it will be mended by difference', s.name;

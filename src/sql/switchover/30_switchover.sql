@@ -42,6 +42,9 @@ LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
       FROM replicate.delivery_state d JOIN replicate.findings f USING (id), LATERAL (VALUES
            (1, d.state <> 'replicating', 'it is ' || d.state, coalesce(d.command, 'Look at replicate.status.')),
            (2, d.apply_delay IS NOT NULL, 'it has an apply_delay', 'Set that to 0 first.'),
+           (2, d.id IN (SELECT r.subscription FROM replicate.due_runs r), 'it has a schedule', 'Set that to 0 first.'),
+           (2, d.id IN (SELECT s.id FROM replicate.subscription_settings s WHERE pulled_by IS NOT NULL),
+            'it is a pull subscription', 'Replace it by a push subscription, with init => ''nosync''.'),
            (3, f.problem IS NOT NULL, f.problem, coalesce(f.command, f.advice, 'Look at replicate.status.')),
            (4, EXISTS (SELECT FROM replicate.requested_checks
                         WHERE subscription_id = d.id AND mends AND not_before <= now()),
@@ -53,12 +56,14 @@ CREATE FUNCTION replicate.require_whole_copy(s replicate.subscription_settings) 
 LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
     SELECT replicate.fail('feature_not_supported',
                           format('cannot reverse subscription "%s": %s', s.name, problem),
-                          'Only a subscriber that has all rows and columns as they are can take over.')
+                          'Only a push subscriber that has all rows and columns as they are can take over.')
       FROM (SELECT format('it is to a %s publication', kind) FROM replicate.publication_settings
              WHERE id = s.publication_id AND kind <> 'transactional'
             UNION ALL
             SELECT format('table %s is filtered, reshaped or applied by routines', relid::regclass)
               FROM replicate.article_settings WHERE publication_id = s.publication_id
+            UNION ALL
+            SELECT 'it is a pull subscription' WHERE s.pulled_by IS NOT NULL
             UNION ALL
             SELECT 'this server is not the publisher' FROM replicate.fences
              WHERE publication_id = s.publication_id AND state IN ('awaiting', 'replaced')) v(problem)
