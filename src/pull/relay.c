@@ -12,6 +12,7 @@
 
 #include "libpq/libpq.h"
 #include "libpq/pqformat.h"
+#include "mb/pg_wchar.h"
 #include "miscadmin.h"
 #include "storage/fd.h"
 #include "storage/ipc.h"
@@ -254,6 +255,7 @@ review(Relay *relay)
 	relay->review_at = TimestampTzPlusMilliseconds(GetCurrentTimestamp(), REVIEW_INTERVAL_MS);
 	if (!answers)
 		return;
+	report = pg_server_to_client(report, (int) strlen(report));
 	tunnel_send(&relay->tunnel, TUNNEL_REPORT, 0, (Bytes){report, (int) strlen(report)});
 	relay->is_asked = false;
 }

@@ -25,11 +25,8 @@ PG_FUNCTION_INFO_V1(replicate_serve_pull);
 
 /* Nothing that the client has set may change what runs, or show it. */
 static const Setting serving_settings[] = {
-	{"client_min_messages", "notice"},
-	{"jit", "off"},
-	{"max_parallel_workers_per_gather", "0"},
-	{"search_path", "pg_catalog, pg_temp"},
-	{NULL, NULL},
+	{"client_min_messages", "notice"}, {"jit", "off"}, {"max_parallel_workers_per_gather", "0"},
+	{"transform_null_equals", "off"},  {NULL, NULL},
 };
 
 /* Returns the procedure's first argument.  What the client has begun commits with its own rights.

@@ -147,7 +147,12 @@ fails_with(
 # The end.
 $sub->sql("BEGIN; SELECT replicate.drop_subscription('s'); ROLLBACK");
 is(subscriptions(), '1 1', 'a drop can be rolled back');
-$sub->call('drop_subscription', 's');
+my $dropping =
+  $sub->session("BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT replicate.drop_subscription('s')");
+$pub->sql('DELETE FROM item WHERE id = 6');
+$sub->sync;
+$dropping->query_safe('COMMIT');
+$dropping->quit;
 is(subscriptions(), '0 0', 'a drop ends it on both sides');
 is($sub->sql('SELECT count(*) FROM replicate.subscriber_positions'), 0, 'and removes the position');
 ok($sub->wait_for_no_trace, 'no worker is left');
@@ -157,9 +162,37 @@ $sub->sql('DELETE FROM item WHERE id = 2');
 pull($sub, $pub, init => 'nosync');
 pulls_all($pub, $sub, "init => 'nosync'");
 
+fails_with(
+	$pub,
+	"SELECT replicate.switchover('s', '" . $pub->dsn . "')",
+	qr/pull subscription/,
+	qr/push/, 'it cannot be reversed');
+
+# The distributor's definitions are put to sleep, as for an upgrade or in a dump.
+$pub->sql('CREATE ROLE branch');
+$pub->call('grant_publication', 'p', 'branch');
+$pub->call('prepare_upgrade');
+stops_with($sub, qr/dormant/, 'a dormant subscription');
+$pub->sql('SELECT replicate.adopt(); DELETE FROM item WHERE id = 3');
+pulls_all($pub, $sub, 'goes on after adopt()');
+is($pub->sql('SELECT role FROM replicate.grants'), 'branch', 'which brings the grants back too');
+
 $pub->call('drop_subscription', 's');
 stops_with($sub, qr/dropped on the distributor/, 'a drop on the distributor');
 $sub->call('drop_subscription', 's');
 is(subscriptions(), '0 0', 'and the subscriber can then drop its half');
+
+# Two encodings, one of which lacks a character that the status quotes.
+$subscriber->safe_psql('postgres', "CREATE DATABASE latin ENCODING 'LATIN1' TEMPLATE template0");
+my $latin = Replicate::Database->new($subscriber, 'latin');
+$pub->sql(
+	q{
+	CREATE TABLE word (word text PRIMARY KEY); INSERT INTO word VALUES (chr(233));
+	SELECT replicate.create_publication('words', '{word}')});
+$latin->sql('CREATE EXTENSION replicate');
+pull($latin, $pub, publication => 'words');
+is($latin->sql('SELECT ascii(word), length(word) FROM word'), '233|1', 'text is converted');
+$pub->sql('INSERT INTO word VALUES (chr(937))');
+stops_with($latin, qr/"\?".*no equivalent/s, 'text that cannot be');
 
 done_testing();

@@ -99,7 +99,7 @@ $subscriber->safe_psql('postgres', 'DROP DATABASE bank (FORCE)');
 $sub = Replicate::Database->create($subscriber, 'bank');
 $sub->start('pg_restore', '--exit-on-error', $dump, '--dbname')->finish or die 'pg_restore failed';
 wait_for_reason($pub, qr/its subscriber/);
-pull($sub, $link->dsn($pub));
+pull($sub, $link->dsn($pub), init => 'backup');
 catches_up($pub, $sub, 'a restored dump goes on from its position');
 
 # One that stays away for too long expires, and is mended when it is back.
@@ -116,5 +116,8 @@ like(
 	qr/WARNING: .*left on the distributor.*drop_subscription/s,
 	'it can be dropped without the distributor');
 is($sub->sql('SELECT count(*) FROM replicate.status'), 0, 'and is gone here');
+wait_for_reason($pub, qr/its subscriber/);
+pull($sub, $pub, init => 'nosync');
+pulls_all($pub, $sub, 'a new subscription of that name replaces what it has left there');
 
 done_testing();

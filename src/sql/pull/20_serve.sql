@@ -110,7 +110,7 @@ $$;
 -- An error of the publisher's can quote a row that a filter withholds.  One of the subscriber's cannot.
 CREATE FUNCTION replicate.may_tell(role oid, code text, message text) RETURNS boolean LANGUAGE sql STABLE
 RETURN replicate.is_superuser(role)
-    OR message !~ '^(the row filter of table|validation fails|capture fails)'
+    OR message !~ 'the row filter of table|^(validation|capture) fails'
        AND (left(coalesce(code, '55'), 2) IN ('08', '0A', '25', '28', '2F', '42', '53', '55', '57', '72')
             OR message ~ '^(error|conflict|could not)\M.* on the subscriber: ');
 
@@ -185,8 +185,19 @@ RETURN (SELECT least(coalesce(d.due_at, now() + interval '100 years'),
           FROM replicate.due_deliveries d
          WHERE d.subscription = next_run.subscription AND (d.due_at > clock_timestamp() OR d.due_at IS NULL));
 
+-- One character that the subscriber's encoding lacks must not end its link.
+CREATE FUNCTION replicate.fit_for_client(report jsonb) RETURNS text
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    PERFORM convert_to(report::text, pg_client_encoding());
+    RETURN report;
+EXCEPTION WHEN untranslatable_character THEN
+    RETURN regexp_replace(report::text, '[^[:ascii:]]', '?', 'g');
+END
+$$;
+
 -- Raises what ends a link, or returns the report.  The clients are the processes that use the link.
-CREATE FUNCTION replicate.review_pull(role oid, request jsonb, clients int[]) RETURNS jsonb
+CREATE FUNCTION replicate.review_pull(role oid, request jsonb, clients int[]) RETURNS text
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     s replicate.subscription_settings;
@@ -200,10 +211,10 @@ BEGIN
     IF s.id IS NULL THEN
         RETURN '{}';
     END IF;
-    RETURN jsonb_build_object(
+    RETURN replicate.fit_for_client(jsonb_build_object(
         'status', replicate.status_for(role, s),
         'options', (SELECT to_jsonb(v) - 'dsn' FROM replicate.active_subscriptions v WHERE subscription = s.name),
-        'rest', CASE WHEN clients = '{}' THEN replicate.next_run(s.id) - clock_timestamp() END);
+        'rest', CASE WHEN clients = '{}' THEN replicate.next_run(s.id) - clock_timestamp() END));
 END
 $$;
 
@@ -229,7 +240,7 @@ LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
      WHERE a.parameters -> key <> value;
 $$;
 
--- Anything but an object is left to be refused.
+-- NULL stays so, and anything but an object is left to be refused.
 CREATE FUNCTION replicate.with_granted(parameters jsonb, publication int, role oid) RETURNS jsonb
 LANGUAGE sql STABLE STRICT RETURN parameters || replicate.granted_parameters(publication, role);
 
@@ -241,33 +252,54 @@ RETURNS void LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
         parameters => replicate.with_granted(a.parameters, s.publication_id, role))
 $$;
 
--- A subscriber that has lost its secret, as a restored dump has, is known by its position.
-CREATE FUNCTION replicate.is_returning(s replicate.subscription_settings, address text) RETURNS boolean
+-- Has a subscriber that has lost the secret, as a restored dump has, the subscription's position?
+CREATE FUNCTION replicate.holds_position(s replicate.subscription_settings, link text) RETURNS boolean
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
-    IF replicate.is_connected(s.dsn) THEN
-        RETURN false;
-    END IF;
-    s.dsn := address;
+    s.dsn := link;
     RETURN s.token IN (SELECT token FROM replicate.positions_of(s));
 END
 $$;
+
+-- Says if a subscription that the same subscriber has left behind can go on.  If not, that one is dropped.
+CREATE FUNCTION replicate.take_up(role oid, request jsonb, publication int, a replicate.pull_arguments)
+RETURNS boolean LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    s replicate.subscription_settings;
+    has_position boolean;
+BEGIN
+    SELECT * INTO s FROM replicate.subscription_settings
+     WHERE (name, publication_id, pulled_by) = (request ->> 'name', publication, pg_get_userbyid(role)::text)
+       AND NOT replicate.is_connected(dsn);
+    IF NOT FOUND THEN
+        RETURN false;
+    END IF;
+    has_position := replicate.holds_position(s, replicate.address_in(request));
+    IF has_position AND a.init = 'backup' AND a.verify AND a.lsn IS NULL THEN
+        PERFORM replicate.alter_for(role, s, a);
+        RETURN true;
+    END IF;
+    PERFORM replicate.drop_subscription(s.name)
+      WHERE has_position OR s.address = replicate.subscriber_address(role, request);
+    RETURN false;
+END
+$$;
+
+-- A role can claim to be any database, but must not thereby get in the way of other roles.
+CREATE FUNCTION replicate.subscriber_address(role oid, request jsonb) RETURNS text LANGUAGE sql STABLE
+RETURN format('%s, role %s', request ->> 'database', role);
 
 CREATE FUNCTION replicate.register_pull(role oid, request jsonb, a replicate.pull_arguments) RETURNS void
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     offer CONSTANT replicate.offered_publications := replicate.find_pulled_offer(request);
     link CONSTANT text := replicate.address_in(request);
-    s replicate.subscription_settings;
+    subscription int;
 BEGIN
     PERFORM replicate.require_modest(role, offer.id, a);
     PERFORM replicate.fail('duplicate_object', 'another subscription has that secret', 'Try again.')
        FROM replicate.subscription_settings WHERE dsn = link;
-    SELECT * INTO s FROM replicate.subscription_settings
-     WHERE (name, publication_id, pulled_by) = (request ->> 'name', offer.id, pg_get_userbyid(role)::text);
-    IF FOUND AND replicate.is_returning(s, link) THEN
-        PERFORM replicate.alter_for(role, s, a);
-    ELSE
+    IF NOT replicate.take_up(role, request, offer.id, a) THEN
         PERFORM replicate.create_subscription(
             request ->> 'name', offer.name, link, init => a.init, verify => a.verify, lsn => a.lsn,
             on_conflict => a.on_conflict, validate_every => a.validate_every, auto_resync => a.auto_resync,
@@ -275,9 +307,12 @@ BEGIN
             parameters => replicate.with_granted(coalesce(a.parameters, '{}'), offer.id, role));
     END IF;
     UPDATE replicate.subscription_settings
-       SET dsn = link, pulled_by = pg_get_userbyid(role), address = format('%s of role %s', request ->> 'database', role)
-     WHERE name = request ->> 'name' RETURNING * INTO s;
-    PERFORM replicate.require_distinct_targets(s.id);
+       SET dsn = link, pulled_by = pg_get_userbyid(role), address = replicate.subscriber_address(role, request)
+     WHERE name = request ->> 'name' RETURNING id INTO subscription;
+    PERFORM replicate.require_distinct_targets(subscription);
+
+    -- Its grant may have changed while the call waited for the subscriber.
+    PERFORM replicate.find_own_subscription(role, request);
 END
 $$;
 

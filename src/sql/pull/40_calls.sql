@@ -124,7 +124,6 @@ $$;
 CREATE FUNCTION replicate.send_drop(p replicate.pull_settings) RETURNS void
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
-    PERFORM replicate.hold_link(p.id, replicate.link_deadline());
     PERFORM replicate.send_calls(p, jsonb_build_array(replicate.one_call(f)))
        FROM unnest('{drop_subscription, await_farewell}'::text[]) f;
 EXCEPTION
@@ -159,22 +158,34 @@ EXCEPTION WHEN connection_exception THEN
 END
 $$;
 
+-- All that can fail here comes first.  The agent may have written since the transaction's snapshot.
+CREATE FUNCTION replicate.complete_drop(p replicate.pull_settings) RETURNS void
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    calls CONSTANT jsonb := replicate.take_pull_requests(p.id);
+    is_registered CONSTANT boolean :=
+        p.identity = replicate.server_identity() AND NOT calls @> '[{"function": "create_subscription"}]';
+BEGIN
+    PERFORM replicate.hold_link(p.id, replicate.link_deadline()) WHERE is_registered AND replicate.is_preloaded();
+    PERFORM replicate.query_latest('DELETE FROM replicate.pull_state WHERE id = $1::int RETURNING id', p.id::text);
+    PERFORM replicate.send_drop(p) WHERE is_registered;
+END
+$$;
+
 -- Runs just before the commit, which its error prevents.
 CREATE FUNCTION replicate.send_pull_requests() RETURNS void
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     r record;
 BEGIN
-    FOR r IN SELECT subscription, (array_agg(settings) FILTER (WHERE settings IS NOT NULL))[1] AS dropped,
-                    bool_or(call ->> 'function' = 'create_subscription') AS is_new
+    FOR r IN SELECT subscription, (array_agg(settings) FILTER (WHERE settings IS NOT NULL))[1] AS dropped
                FROM replicate.pull_requests WHERE transaction = pg_current_xact_id() GROUP BY 1 ORDER BY min(id)
     LOOP
-        PERFORM replicate.send_changes(p) FROM replicate.pull_settings p WHERE id = r.subscription;
-        CONTINUE WHEN r.dropped IS NULL;
-        PERFORM replicate.send_drop(p) FROM jsonb_populate_record(NULL::replicate.pull_settings, r.dropped) p
-          WHERE NOT r.is_new AND identity = replicate.server_identity();
-        PERFORM replicate.take_pull_requests(r.subscription);
-        DELETE FROM replicate.pull_state WHERE id = r.subscription;
+        IF r.dropped IS NULL THEN
+            PERFORM replicate.send_changes(p) FROM replicate.pull_settings p WHERE id = r.subscription;
+        ELSE
+            PERFORM replicate.complete_drop(jsonb_populate_record(NULL::replicate.pull_settings, r.dropped));
+        END IF;
     END LOOP;
 END
 $$;
