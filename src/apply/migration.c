@@ -87,7 +87,7 @@ steps_of_others(Destination *destination, const Rows *steps)
 			append_item(list, ",", rows_text(steps, row, "id"));
 	ids = psprintf("{%s}", list->data);
 	pipeline_run(destination->remote, claim_steps, PARAMETERS(token, ids), NULL);
-	return remote_text(
+	return remote_string(
 		pipeline_query(destination->remote,
 					   "SELECT concat(array_agg(id)) AS ids FROM replicate.subscriber_commands"
 					   " WHERE id = ANY ($2) AND token <> $1",

@@ -81,7 +81,7 @@ static void
 require_known_format(const RemoteRows *positions)
 {
 	for (int row = 0; row < remote_count(positions); row++)
-		if (strcmp(remote_text(positions, row, "format"), SUBSCRIBER_FORMAT) != 0)
+		if (strcmp(remote_string(positions, row, "format"), SUBSCRIBER_FORMAT) != 0)
 			ereport(
 				ERROR, errcode(ERRCODE_FEATURE_NOT_SUPPORTED),
 				errmsg("the subscriber's records have format %s, but this library reads format %s",
@@ -149,12 +149,12 @@ position_load(Destination *destination, bool locks)
 				"If that one is the publisher now, run: "
 				"SELECT replicate.drop_subscription(%s); If this one is, run: SELECT replicate.adopt();",
 				quote_literal_cstr(subscription->name)));
-	destination->position.lsn = lsn_from_text(remote_text(rows, 0, "lsn"));
+	destination->position.lsn = lsn_from_text(remote_string(rows, 0, "lsn"));
 	destination->revision = remote_integer(rows, 0, "revision");
 	destination->schema_lsn = rows_lsn(remote_as_rows(rows), 0, "schema_lsn");
 	destination->position.xid = remote_integer(rows, 0, "xid");
 	destination->position.committed_at = DatumGetTimestampTz(
-		DirectFunctionCall3(timestamptz_in, CStringGetDatum(remote_text(rows, 0, "committed_at")),
+		DirectFunctionCall3(timestamptz_in, CStringGetDatum(remote_string(rows, 0, "committed_at")),
 							ObjectIdGetDatum(InvalidOid), Int32GetDatum(-1)));
 	return true;
 }
@@ -280,7 +280,7 @@ position_load_routes(Destination *destination)
 			destination->leaving = list_append_unique_oid(destination->leaving, route->relid);
 		if (is_outdated(destination, route, rows, row))
 		{
-			append_item(outdated, ",", remote_text(rows, row, "relid"));
+			append_item(outdated, ",", remote_string(rows, row, "relid"));
 			continue;
 		}
 		if (!destination->subscription->replicates_ddl && route->article != NULL &&
@@ -289,7 +289,8 @@ position_load_routes(Destination *destination)
 		route->planned_article = remote_integer(rows, row, "article");
 		route->is_loaded = lsn != NULL;
 		if (route->is_loaded)
-			route->cut = cut_from_text(lsn_from_text(lsn), remote_text(rows, row, "cut_snapshot"));
+			route->cut =
+				cut_from_text(lsn_from_text(lsn), remote_string(rows, row, "cut_snapshot"));
 
 		/* What was delivered since is not known, so the loan counts as gone wrong. */
 		if (remote_boolean(rows, row, "has_loan"))
@@ -352,7 +353,7 @@ position_follow_renames(Destination *destination)
 		" AND (parse_ident(target))[1] = (parse_ident(value))[1]",
 		PARAMETERS(token_of(destination), psprintf("{%s}", targets->data)));
 	for (int row = 0; row < remote_count(renames); row++)
-		remote_run(destination->remote, remote_text(renames, row, "sql"));
+		remote_run(destination->remote, remote_string(renames, row, "sql"));
 }
 
 /* Starts over: no table counts as loaded.  Steps that are left to do stay. */

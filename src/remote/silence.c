@@ -96,7 +96,7 @@ observe_session(Silence *silence)
 		remote_query(ready_observer(silence), describe_session,
 					 PARAMETERS(remote->session_pid, remote->session_start, remote->peer));
 	const char *lock = remote_text(session, 0, "lock");
-	const char *activity = remote_text(session, 0, "activity");
+	const char *activity = remote_string(session, 0, "activity");
 	uint32 hash = string_hash(activity, strlen(activity) + 1);
 	bool is_busy = remote_boolean(session, 0, "is_busy");
 
