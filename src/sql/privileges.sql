@@ -58,3 +58,8 @@ GRANT EXECUTE ON FUNCTION replicate.origin TO PUBLIC;
 -- pg_dump reads these for any role.  The table is empty, and the function checks who asks.
 GRANT SELECT ON replicate.dumped_definitions TO PUBLIC;
 GRANT EXECUTE ON FUNCTION replicate.definitions_to_dump TO PUBLIC;
+
+GRANT EXECUTE ON FUNCTION replicate.topology, replicate.survey TO pg_monitor;
+
+-- For the role by which another publisher delivers here: see cascades.sql.
+GRANT EXECUTE ON FUNCTION replicate.is_sender, replicate.announce_sources TO PUBLIC;
