@@ -80,22 +80,33 @@ verdicts_create(const ArticleOptions *options, const char *parameters, const Sha
 	return verdicts;
 }
 
+static Row
+inputs_of(const Verdicts *verdicts, Row row)
+{
+	const char *cursor = row_values(row).data;
+	StringInfoData out = {.data = palloc(64), .maxlen = 64};
+	int start = bytes_begin_sized(&out);
+
+	for (int i = 0; i < verdicts->shape->ncolumns; i++)
+	{
+		Bytes value = value_next(&cursor);
+
+		if (bms_is_member(verdicts->shape->columns[i].attnum, verdicts->attnums))
+			value_copy(&out, value);
+		else
+			bytes_put32(&out, VALUE_ABSENT);
+	}
+	bytes_end_sized(&out, start);
+	return out.data;
+}
+
 static Verdict *
 find_verdict(Verdicts *verdicts, Row row)
 {
-	const Shape *shape = verdicts->shape;
-	Bytes *values = palloc(shape->ncolumns * sizeof(Bytes));
-	Verdict *verdict;
-	Row inputs;
+	Row inputs = inputs_of(verdicts, row);
 	bool found;
+	Verdict *verdict = hash_search(verdicts->table, &inputs, HASH_ENTER, &found);
 
-	row_split(row, shape->ncolumns, values);
-	for (int i = 0; i < shape->ncolumns; i++)
-		if (!bms_is_member(shape->columns[i].attnum, verdicts->attnums))
-			values[i].size = VALUE_ABSENT;
-	inputs = row_join(values, shape->ncolumns);
-
-	verdict = hash_search(verdicts->table, &inputs, HASH_ENTER, &found);
 	if (!found)
 	{
 		MemoryContext caller = MemoryContextSwitchTo(verdicts->context);
@@ -104,7 +115,7 @@ find_verdict(Verdicts *verdicts, Row row)
 		verdicts->expected = lappend(verdicts->expected, verdict);
 		MemoryContextSwitchTo(caller);
 	}
-	pfree(values);
+
 	pfree(unconstify(char *, inputs));
 	return verdict;
 }

@@ -94,7 +94,7 @@ sub articles
 		CREATE FUNCTION is_odd(n int) RETURNS boolean IMMUTABLE LANGUAGE plpgsql
 			AS 'BEGIN RETURN 100 / n * 0 + n % 2 = 1; END';
 		CREATE TABLE plain (id int GENERATED ALWAYS AS IDENTITY PRIMARY KEY, region text, secret text);
-		CREATE TABLE coded (id int PRIMARY KEY, mood mood);
+		CREATE TABLE coded (unread int DEFAULT 7, id int PRIMARY KEY, mood mood);
 		CREATE TABLE child (id int PRIMARY KEY, parent int REFERENCES plain);
 		CREATE TABLE wide (id int PRIMARY KEY, n int, body text);
 		ALTER TABLE wide ALTER body SET STORAGE EXTERNAL;
@@ -128,12 +128,12 @@ sub articles
 
 	$pub->sql(q{SELECT replicate.add_article('p', 'coded', row_filter => 'is_odd(id) AND mood = ''wild''')});
 	$dist->sync;
-	$pub->sql("INSERT INTO coded SELECT g, CASE WHEN g <= 1000 THEN 'wild' ELSE 'calm' END::mood
+	$pub->sql("INSERT INTO coded (id, mood) SELECT g, CASE WHEN g <= 1000 THEN 'wild' ELSE 'calm' END::mood
 	             FROM generate_series(1, 50000) g;
 	           UPDATE coded SET mood = 'wild' WHERE id > 49990; UPDATE coded SET mood = 'calm' WHERE id < 10");
 	$dist->sync;
 	is($sub->sql('SELECT count(*), min(id), max(id) FROM coded'), '500|11|49999', 'the publisher evaluates a filter that needs its code');
-	$pub->sql("INSERT INTO coded VALUES (-1, 'wild'), (0, 'wild')");
+	$pub->sql("INSERT INTO coded (id, mood) VALUES (-1, 'wild'), (0, 'wild')");
 	stops_with($dist, qr/fails for row \{"id": ?0\}.*division by zero/, 'a filter that fails there');
 	$pub->sql(q{SELECT replicate.alter_article('p', 'coded', row_filter => 'id BETWEEN 0 AND 2')});
 	$dist->call('resume_subscription', 's');
