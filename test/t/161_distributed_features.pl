@@ -93,10 +93,10 @@ sub articles
 		CREATE TYPE mood AS ENUM ('calm', 'wild');
 		CREATE FUNCTION is_odd(n int) RETURNS boolean IMMUTABLE LANGUAGE plpgsql
 			AS 'BEGIN RETURN 100 / n * 0 + n % 2 = 1; END';
-		CREATE TABLE plain (id int GENERATED ALWAYS AS IDENTITY PRIMARY KEY, region text, secret text);
+		CREATE TABLE plain (id serial PRIMARY KEY, region text, secret text);
 		CREATE TABLE coded (unread int DEFAULT 7, id int PRIMARY KEY, mood mood);
 		CREATE TABLE child (id int PRIMARY KEY, parent int REFERENCES plain);
-		CREATE TABLE wide (id int PRIMARY KEY, n int, body text);
+		CREATE TABLE wide (id serial PRIMARY KEY, n int, body text);
 		ALTER TABLE wide ALTER body SET STORAGE EXTERNAL;
 		INSERT INTO plain (region) VALUES ('north'), ('south');
 		INSERT INTO wide VALUES (1, 0, repeat('x', 10000));
@@ -116,12 +116,13 @@ sub articles
 	is($sub->sql('SELECT n, length(body) FROM wide'), '1|10000', 'a repair borrows from the publisher');
 
 	$dist->pause_subscription;
-	$pub->sql("INSERT INTO plain (region, secret) VALUES ('south', 'x'), ('north', 'x'); ALTER TABLE wide ADD note text");
+	$pub->sql("SELECT setval('wide_id_seq', 40); INSERT INTO plain (region, secret) VALUES ('south', 'x'), ('north', 'x');
+	           ALTER TABLE wide ADD note text");
 	$dist->wait_for('SELECT pending_transactions = 2 FROM replicate.status');
 	$publisher->stop;
 	$dist->call('resume_subscription', 's');
 	ok($sub->wait_for("SELECT EXISTS (SELECT FROM pg_attribute WHERE attrelid = 'wide'::regclass AND attname = 'note')"), 'the queue is delivered while the publisher is down');
-	is($sub->sql("TABLE plain; SELECT pg_sequence_last_value(pg_get_serial_sequence('plain', 'id'))"), "1|north\n4|north\n4", 'filtered, and with its sequences');
+	is($sub->sql("TABLE plain; SELECT last_value FROM wide_id_seq"), "1|north\n4|north\n40", 'filtered, and with its sequences');
 	ok($dist->wait_for("SELECT state || last_error ~ '^retrying.*publisher' AND lag IS NULL FROM replicate.status"), 'the status does not look healthy');
 	fails_with($dist, "SELECT replicate.wait_for_sync('s', '0.2 s')", 'timed out.*publisher', '', 'nor does wait_for_sync');
 	$publisher->start;
