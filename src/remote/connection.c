@@ -445,9 +445,24 @@ remote_flush(Remote *remote)
 PGresult *
 remote_next_result(Remote *remote)
 {
+	bool was_copying = remote->is_copying;
+	PGresult *result;
+	ExecStatusType status;
+
 	while (PQisBusy(remote->connection))
 		await_subscriber(remote, WL_SOCKET_READABLE);
-	return PQgetResult(remote->connection);
+	result = PQgetResult(remote->connection);
+
+	/* libpq would go on for ever to report a COPY that we have not asked for. */
+	status = PQresultStatus(result);
+	remote->is_copying =
+		status == PGRES_COPY_IN || status == PGRES_COPY_OUT || status == PGRES_COPY_BOTH;
+	if (was_copying && remote->is_copying)
+	{
+		PQclear(result);
+		remote_report_nonsense();
+	}
+	return result;
 }
 
 static char *
@@ -464,6 +479,8 @@ remote_failure_of(Remote *remote, const PGresult *result)
 	RemoteFailure *failure = palloc0(sizeof(RemoteFailure));
 	const char *state = PQresultErrorField(result, PG_DIAG_SQLSTATE);
 
+	if (state != NULL && strlen(state) != strlen(ROW_COUNT_STATE))
+		state = NULL;
 	failure->sqlerrcode = state ? MAKE_SQLSTATE(state[0], state[1], state[2], state[3], state[4])
 								: ERRCODE_CONNECTION_FAILURE;
 	if (state != NULL && strcmp(state, ROW_COUNT_STATE) == 0)

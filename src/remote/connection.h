@@ -47,6 +47,7 @@ typedef struct Remote
 	List *awaited; /* statements whose results have not been read */
 	RemoteFailure *failure;
 	bool needs_sync;
+	bool is_copying; /* by its last result */
 	int statements_prepared;
 	List *shared_statements; /* see pipeline_fetch() */
 	RemoteWatcher watcher;
