@@ -84,6 +84,11 @@ ok( $pub->wait_for(
 is($pub->sql("SELECT delivery_latency IS NOT NULL FROM replicate.trace('p', '1 min')"),
 	't', 'trace');
 
+ok( $sub->wait_for(
+		"SELECT xmax = 0 AND asked_at < now() - interval '2.5 s' AND replicate.link_is_up(id)
+		   FROM replicate.pull_state"),
+	'an idle link writes nothing');
+
 # A session that is blocked with a full window leaves the link to the others.
 my $lock = $sub->session('BEGIN; LOCK bulk');
 $pub->sql('UPDATE bulk SET filler = upper(filler)');

@@ -88,9 +88,11 @@ DECLARE
 BEGIN
     UPDATE replicate.pull_state
        SET report = news - 'rest', asked_at = asked, rests_until = now() + rest, last_error = NULL, hint = NULL
-     WHERE id = (SELECT id FROM replicate.pull_state WHERE id = subscription FOR UPDATE SKIP LOCKED)
-       AND (is_awaited OR report <> news - 'rest' OR last_error IS NOT NULL
-            OR (rests_until IS NULL) <> (rest IS NULL) OR rests_until < now());
+     WHERE id = (SELECT id FROM replicate.pull_state
+                  WHERE id = subscription
+                    AND (is_awaited OR report <> news - 'rest' OR last_error IS NOT NULL
+                         OR (rests_until IS NULL) <> (rest IS NULL) OR rests_until < now())
+                    FOR UPDATE SKIP LOCKED);
     RETURN ceil(extract(epoch FROM rest) * 1000);
 END
 $$;
@@ -101,8 +103,9 @@ RETURNS void LANGUAGE sql
 BEGIN ATOMIC
     UPDATE replicate.pull_state
        SET last_error = message, hint = advice, error_code = code, may_pass = passes, error_at = clock_timestamp()
-     WHERE id = (SELECT id FROM replicate.pull_state WHERE id = subscription FOR UPDATE SKIP LOCKED)
-       AND (is_awaited OR last_error IS DISTINCT FROM message);
+     WHERE id = (SELECT id FROM replicate.pull_state
+                  WHERE id = subscription AND (is_awaited OR last_error IS DISTINCT FROM message)
+                    FOR UPDATE SKIP LOCKED);
 END;
 
 -- What the distributor has last said holds only while the link is up, or is not due.
