@@ -43,6 +43,7 @@ typedef struct Relay
 	uint32 last_channel;
 	StringInfoData message;
 	bool is_asked;
+	TimestampTz heard_at;
 	TimestampTz review_at;
 } Relay;
 
@@ -64,6 +65,13 @@ silence_timeout(void)
 	if (id == MAX_TIMEOUTS)
 		id = RegisterTimeout(USER_TIMEOUT, cut_silent_link);
 	return id;
+}
+
+static void
+watch_silence(const Relay *relay)
+{
+	enable_timeout_at(silence_timeout(),
+					  TimestampTzPlusMilliseconds(relay->heard_at, link_timeout_ms));
 }
 
 pg_noreturn static void
@@ -115,7 +123,8 @@ receive_message(Relay *relay)
 			tunnel_receive(&relay->tunnel, bytes_of(&relay->message)).signal == TUNNEL_ASK;
 	else if (type != 'S')
 		tunnel_report_violation();
-	enable_timeout_after(silence_timeout(), link_timeout_ms);
+	relay->heard_at = GetCurrentTimestamp();
+	watch_silence(relay);
 	return true;
 }
 
@@ -265,7 +274,8 @@ take_turn(Relay *relay)
 {
 	bool is_busy = false;
 
-	process_check_interrupts();
+	if (process_check_interrupts())
+		watch_silence(relay);
 	for (int i = 0; i < MESSAGES_PER_TURN && receive_message(relay); i++)
 		is_busy = true;
 	accept_client(relay);
@@ -301,7 +311,8 @@ run_relay(Relay *relay, const char *address, bool is_lasting)
 {
 	relay->listener = rendezvous_open(address, is_lasting);
 	registry_request_manager(MyDatabaseId);
-	enable_timeout_after(silence_timeout(), link_timeout_ms);
+	relay->heard_at = GetCurrentTimestamp();
+	watch_silence(relay);
 	begin_copy_both();
 
 	MemoryContextSwitchTo(

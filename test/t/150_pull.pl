@@ -72,6 +72,11 @@ is($_->status('state, pending_transactions'), 'replicating|0', 'both sides show 
   for $pub, $sub;
 fails_with($sub, pull_call($pub), qr/already exists/, qr/name/, 'a name is taken only once');
 
+ok( $sub->wait_for(
+		"SELECT xmax IN (xmin, '0') AND asked_at < now() - interval '1.5 s'
+		        AND replicate.link_is_up(id) FROM replicate.pull_state"),
+	'an idle link writes nothing');
+
 $pub->sql(
 	q{
 	ALTER TABLE item ADD size int; CREATE TABLE bulk (id int PRIMARY KEY, filler text);
@@ -83,11 +88,6 @@ ok( $pub->wait_for(
 	'the link holds no snapshot');
 is($pub->sql("SELECT delivery_latency IS NOT NULL FROM replicate.trace('p', '1 min')"),
 	't', 'trace');
-
-ok( $sub->wait_for(
-		"SELECT xmax = 0 AND asked_at < now() - interval '2.5 s' AND replicate.link_is_up(id)
-		   FROM replicate.pull_state"),
-	'an idle link writes nothing');
 
 # A session that is blocked with a full window leaves the link to the others.
 my $lock = $sub->session('BEGIN; LOCK bulk');

@@ -6,7 +6,8 @@ use Replicate::Pull;
 use Replicate::Test;
 use Test::More;
 
-my $publisher = start_publisher();
+# The agents share a process, until the last scenarios.
+my $publisher = start_publisher('publisher', 'replicate.dedicated_agents = 0');
 my $subscriber = start_puller();
 
 sub rows
@@ -98,6 +99,7 @@ for my $way (qw(push pull))
 }
 
 # A run ends although the publisher never stops writing.
+configure($publisher, 'replicate.dedicated_agents', 8);
 my ($pub, $sub) = pull_pair($publisher, $subscriber, 'busy');
 $pub->init_pgbench;
 $pub->publish;

@@ -7,7 +7,7 @@ use Replicate::Pull;
 use Replicate::Test;
 use Test::More;
 
-my $publisher = start_publisher('publisher', "replicate.link_timeout = '5 s'");
+my $publisher = start_publisher();
 my $subscriber = start_puller();
 my ($pub, $sub) = pull_pair(
 	$publisher, $subscriber, 'rights', q{
@@ -76,17 +76,15 @@ is($pub->sql("SELECT parameters ->> 'region' FROM replicate.subscriptions"),
 	'north', 'nor can a granted parameter be taken away');
 
 # Comparisons show the subscriber nothing of the other rows, not even the range of their keys.
-$subscriber->adjust_conf('postgresql.conf', 'log_statement', 'all');
-$subscriber->reload;
-$sub->sql("DELETE FROM item WHERE id = 2; INSERT INTO item VALUES (3 + 4, 'south', '0')");
+configure($subscriber, 'log_statement', 'all');
+$sub->sql("DELETE FROM item WHERE id = 2; INSERT INTO item VALUES (7, 'south', '0')");
 $pub->sql(
 	"INSERT INTO item SELECT g, 'south', '1' FROM generate_series(8000, 8200) g; ANALYZE item");
 is($sub->sql("SELECT array_agg(kind ORDER BY key) FROM replicate.diff('s', 'item')"),
 	'{missing,extra}', 'the role can compare');
 is($sub->sql("SELECT inserted, deleted FROM replicate.resync('s')"), '1|1', 'and mend');
 ok(slurp_file($subscriber->logfile) !~ /['{,](7777|8888)['},]/, 'no withheld key is sent');
-$subscriber->adjust_conf('postgresql.conf', 'log_statement', 'none');
-$subscriber->reload;
+configure($subscriber, 'log_statement');
 
 # Another role cannot touch the subscription, with or without its secret.
 my $secret = $sub->sql('SELECT secret FROM replicate.pull_settings');
@@ -142,7 +140,9 @@ $sub->sql(
 my $lock = $sub->session('BEGIN; LOCK item');
 my $validation = $sub->start_sql("SELECT replicate.validate('s')");
 $sub->blocked_pid;
+configure($publisher, 'replicate.link_timeout', '3 s');
 is($pub->error('ALTER TABLE item ADD size int'), '', 'DDL gets past a comparison that hangs');
+configure($publisher, 'replicate.link_timeout');
 $validation->finish;
 $lock->quit;
 $sub->sync;

@@ -9,9 +9,8 @@ use Replicate::Pull;
 use Replicate::Test;
 use Test::More;
 
-my $timeout = "replicate.link_timeout = '3 s'";
-my $publisher = start_publisher('publisher', $timeout);
-my $subscriber = start_puller('subscriber', $timeout);
+my $publisher = start_publisher('publisher', 'replicate.dedicated_agents = 0');
+my $subscriber = start_puller();
 my ($pub, $sub) = pull_pair($publisher, $subscriber, 'bank', $BANK);
 my $link = Replicate::Link->new($publisher);
 $pub->publish;
@@ -26,12 +25,14 @@ for my $fault (qw(cut silence))
 		"INSERT INTO filler SELECT g, md5(g::text) FROM generate_series($filled + 1, $filled + 30000) g"
 	);
 	$link->wait_for_fault;
+	configure($_, 'replicate.link_timeout', '2 s') for $publisher, $subscriber;
 	$sub->wait_for_state('retrying');
 	like($sub->status('last_error'), qr/the distributor/, "$fault: the subscriber notices");
 	ok(wait_for_reason($pub, qr/its subscriber to connect/), "$fault: so does the distributor");
 	is($pub->status('state, pending_commands'), 'retrying|30000',
 		"$fault: which keeps the backlog");
 	is($sub->sql('SELECT count(*) FROM filler'), $filled, "$fault: no part of it shows");
+	configure($_, 'replicate.link_timeout') for $publisher, $subscriber;
 	$link->restore(only_new => 1);
 	$filled += 30000;
 	$sub->sync;

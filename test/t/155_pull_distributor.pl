@@ -7,7 +7,7 @@ use Replicate::Test;
 use Test::More;
 
 my $publisher = start_publisher();
-my $distributor = start_puller('distributor', "replicate.link_timeout = '3 s'");
+my $distributor = start_puller('distributor', 'replicate.dedicated_agents = 0');
 my $subscriber = start_puller();
 my ($pub, $sub) = pull_pair($publisher, $subscriber, 'sales');
 my ($other, $hub) = pull_pair($publisher, $distributor, 'stock', 'CREATE TABLE part (id int)');
@@ -46,7 +46,10 @@ is($sub->sql("SELECT inserted FROM replicate.resync('s')"), 1, 'resync');
 my $lock = $sub->session('BEGIN; LOCK item');
 my $validation = $sub->start_sql("SELECT replicate.validate('s')");
 $sub->blocked_pid;
+configure($distributor, 'replicate.link_timeout', '3 s');
 is($pub->error('ALTER TABLE item DROP size'), '', 'DDL gets past a comparison that hangs');
+configure($distributor, 'replicate.link_timeout');
+ok($distributor->wait_for_log(qr/held up a statement/), 'since the link is ended for it');
 $validation->finish;
 $lock->quit;
 

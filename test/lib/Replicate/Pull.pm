@@ -8,7 +8,8 @@ use Exporter 'import';
 use Replicate::Test;
 use Test::More;
 
-our @EXPORT = qw(start_puller pull_pair pull_call pull pulls_all drop_pair wait_for_reason);
+our @EXPORT = qw(start_puller pull_pair pull_call pull pulls_all drop_pair wait_for_reason
+  configure);
 
 # start_puller(NAME, SETTINGS...): a server that loads the extension, but cannot publish.
 sub start_puller
@@ -67,6 +68,16 @@ sub wait_for_reason
 	return wait_until(
 		sub { "$reason; the status is " . $db->status('*') },
 		sub { $db->status('waiting_for') =~ $reason });
+}
+
+# configure(NODE, SETTING, VALUE): without a value, the setting is reset.
+sub configure
+{
+	my ($node, $setting, $value) = @_;
+
+	$node->safe_psql('postgres',
+		"ALTER SYSTEM SET $setting = " . (defined $value ? "'$value'" : 'DEFAULT'));
+	return $node->reload;
 }
 
 # Frees a scenario's workers and slot.
