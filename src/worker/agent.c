@@ -269,7 +269,9 @@ review_articles(Agent *agent, XLogRecPtr shown)
 	Subscription *subscription = agent->subscription;
 	List *unplanned = initialize_unplanned_articles(agent->destination, subscription->articles);
 
-	if (unplanned != NIL && shown < agent->articles_read_at && are_all_streamed(unplanned))
+	if (shown >= agent->articles_read_at)
+		position_store_departures(agent->destination);
+	else if (unplanned != NIL ? are_all_streamed(unplanned) : agent->destination->leaving != NIL)
 		return;
 	agent->is_ready = unplanned == NIL;
 	agent->has_loader = !agent->is_ready;
