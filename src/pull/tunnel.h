@@ -56,7 +56,7 @@ typedef struct Tunnel
 
 extern void tunnel_init(Tunnel *tunnel);
 extern void tunnel_send(Tunnel *tunnel, TunnelSignal signal, uint32 channel, Bytes payload);
-extern TunnelMessage tunnel_receive(Tunnel *tunnel, Bytes message);
+extern TunnelMessage tunnel_receive(Tunnel *tunnel, Bytes encoded);
 extern MemoryContext tunnel_channel_context(const Tunnel *tunnel);
 extern Channel *tunnel_add_channel(Tunnel *tunnel, MemoryContext context, uint32 number,
 								   pgsocket socket);

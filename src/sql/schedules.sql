@@ -24,8 +24,9 @@ $$;
 
 CREATE FUNCTION replicate.require_unwritten() RETURNS void
 LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
-    SELECT replicate.fail('active_sql_transaction', 'cannot wait for replication in a transaction that has written',
-                          'Commit first.', 'The workers cannot see what it has done, and may be waiting for it.')
+    SELECT replicate.fail('active_sql_transaction',
+                          'cannot wait for replication in a transaction that has written', 'Commit first.',
+                          'The workers cannot see what it has done, and may be waiting for it.')
      WHERE pg_current_xact_id_if_assigned() IS NOT NULL
 $$;
 

@@ -46,7 +46,13 @@ schedule_begin_run(Agent *agent)
 bool
 schedule_run_is_over(Agent *agent, XLogRecPtr shown)
 {
-	return agent->run_began_at != 0 && agent->is_ready && shown >= agent->articles_read_at &&
+	if (agent->run_began_at == 0)
+		return false;
+
+	/* WAL without changes wakes no agent that has not asked for it. */
+	if (shown < agent->articles_read_at)
+		registry_request_capture(agent->articles_read_at, true);
+	return agent->is_ready && shown >= agent->articles_read_at &&
 		   !ask("SELECT WHERE replicate.needs_delivery($1::int)", agent->subscription->id) &&
 		   applier_settle(agent->applier);
 }

@@ -109,6 +109,12 @@ like(
 	$pub->error(as_role('south', "BEGIN; CALL replicate.serve_pull('{}', NULL)")),
 	qr/only for the agent/,
 	'and cannot be kept open');
+my $lingering = qq({"protocol": 1, "secret": "$secret",
+                    "calls": [{"function": "pause_subscription"}, {"function": "wait_for_sync"}]});
+like(
+	$pub->sql(as_role('north', "CALL replicate.serve_pull('$lingering', NULL)")),
+	qr/too many calls/,
+	'nor wait with the lock of a change');
 my $other = Replicate::Database->create($subscriber, 'other');
 $other->sql('CREATE EXTENSION replicate');
 fails_with(

@@ -77,8 +77,9 @@ BEGIN
         PERFORM replicate.fail('invalid_parameter_value', 'the distributor is the subscriber itself',
                                'Name another database or server in the connection string.');
     ELSIF publisher IS NULL AND wanted <> replicate.origin() THEN
-        PERFORM replicate.fail('undefined_object', 'the distributor does not serve the publisher of publisher_dsn',
-                               'Check both connection strings, or run replicate.add_publisher() on the distributor.');
+        PERFORM replicate.fail('undefined_object',
+            'the distributor does not serve the publisher of publisher_dsn',
+            'Check both connection strings, or run replicate.add_publisher() on the distributor.');
     END IF;
     offer := replicate.find_offer(request ->> 'publication', publisher);
     IF offer.origin <> wanted THEN
@@ -146,7 +147,8 @@ RETURN pg_try_advisory_lock_shared(hashtext('replicate.act_for'), process);
 CREATE FUNCTION replicate.holds_up(processes int[], are_remote boolean, patience interval) RETURNS boolean
 LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
     WITH locks AS MATERIALIZED (
-        SELECT * FROM pg_locks WHERE EXISTS (SELECT FROM pg_stat_get_activity(NULL) WHERE wait_event_type = 'Lock'))
+        SELECT * FROM pg_locks
+         WHERE EXISTS (SELECT FROM pg_stat_get_activity(NULL) WHERE wait_event_type = 'Lock'))
     SELECT EXISTS (
         SELECT FROM (SELECT pid FROM locks WHERE NOT granted AND waitstart < clock_timestamp() - patience
                      OFFSET 0) waiter
@@ -168,8 +170,8 @@ DECLARE
     is_in_the_way boolean := slow <> '{}' AND replicate.holds_up(slow, false, patience);
 BEGIN
     IF slow <> '{}' AND publisher <> 0 AND NOT is_in_the_way THEN
-        is_in_the_way := replicate.ask_publisher(publisher, 'SELECT replicate.holds_up($1::int[], true, $2::interval)',
-                                                 ARRAY[slow::text, patience::text]);
+        is_in_the_way := replicate.ask_publisher(
+            publisher, 'SELECT replicate.holds_up($1::int[], true, $2::interval)', ARRAY[slow::text, patience::text]);
     END IF;
     PERFORM replicate.fail('lock_not_available',
                            'the subscriber has held up a statement on the publisher for too long',
@@ -213,7 +215,8 @@ BEGIN
     END IF;
     RETURN replicate.fit_for_client(jsonb_build_object(
         'status', replicate.status_for(role, s),
-        'options', (SELECT to_jsonb(v) - 'dsn' FROM replicate.active_subscriptions v WHERE subscription = s.name),
+        'options', (SELECT to_jsonb(v) - 'dsn' FROM replicate.active_subscriptions v
+                     WHERE subscription = s.name),
         'rest', CASE WHEN clients = '{}' THEN replicate.next_run(s.id) - clock_timestamp() END));
 END
 $$;
@@ -336,7 +339,8 @@ BEGIN
     WHEN 'apply_skipped' THEN
         RETURN (SELECT jsonb_agg(r) FROM replicate.apply_skipped(name, a.lsn, a.batch_size) r);
     WHEN 'pending_transactions' THEN
-        RETURN (SELECT jsonb_agg(r) FROM (SELECT * FROM replicate.pending_transactions(name) LIMIT most_pending) r);
+        RETURN (SELECT jsonb_agg(r)
+                  FROM (SELECT * FROM replicate.pending_transactions(name) LIMIT most_pending) r);
     ELSE
         PERFORM replicate.fail('feature_not_supported', format('a subscriber cannot call %s()', function),
                                'Install the same release of replicate on both servers.');
@@ -400,6 +404,16 @@ BEGIN
 END
 $$;
 
+-- A change takes the lock of all administration, so nothing that waits may follow it.
+CREATE FUNCTION replicate.require_brief(calls jsonb) RETURNS void
+LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
+    SELECT replicate.fail('program_limit_exceeded', 'too many calls on one pull subscription in a transaction',
+                          'Commit after at most 100 changes, and make other calls by themselves.')
+      FROM jsonb_array_elements(calls) call
+    HAVING count(*) > 100
+        OR count(*) > 1 AND bool_or(call ->> 'function' !~ '_subscription$|^(reinitialize|skip_transaction)$')
+$$;
+
 -- Returns the "rows" of the last call, or the "error".  A rehearsal is rolled back.
 CREATE FUNCTION replicate.answer_pull(role oid, request jsonb) RETURNS jsonb
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
@@ -411,7 +425,11 @@ DECLARE
     context text;
 BEGIN
     PERFORM replicate.require_protocol(request);
-    PERFORM set_config('client_min_messages', 'error', true) WHERE request -> 'rehearses' = 'true';
+    PERFORM replicate.require_brief(request -> 'calls');
+
+    -- A client that does not read a notice would stop us, with our locks.
+    PERFORM set_config('client_min_messages', 'error', true)
+      WHERE request -> 'rehearses' = 'true' OR NOT replicate.is_superuser(role);
     FOR call IN SELECT jsonb_array_elements(request -> 'calls') LOOP
         rows := replicate.call_for(role, request, coalesce(call ->> 'function', ''),
                                    jsonb_populate_record(NULL::replicate.pull_arguments, call -> 'arguments'));
@@ -427,6 +445,7 @@ EXCEPTION
         GET STACKED DIAGNOSTICS detail = PG_EXCEPTION_DETAIL, hint = PG_EXCEPTION_HINT,
                                 context = PG_EXCEPTION_CONTEXT;
         RETURN jsonb_build_object('error', replicate.error_for(role, request ->> 'name', jsonb_build_object(
-            'code', SQLSTATE, 'message', SQLERRM, 'detail', nullif(detail, ''), 'hint', nullif(hint, '')), context));
+            'code', SQLSTATE, 'message', SQLERRM, 'detail', nullif(detail, ''), 'hint', nullif(hint, '')),
+            context));
 END
 $$;

@@ -23,8 +23,8 @@ LANGUAGE c AS 'MODULE_PATHNAME', 'replicate_send_at_commit';
 CREATE FUNCTION replicate.local_dsn_of(p replicate.pull_settings) RETURNS text
 LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
     SELECT CASE WHEN p.local_dsn ~ '^postgres(ql)?://|(^|\s)service\s*=' THEN p.local_dsn ELSE concat_ws(' ',
-               string_agg(format('%s=''%s''', keyword, regexp_replace(value, E'([\\\\''])', E'\\\\\\1', 'g')), ' '),
-               p.local_dsn) END
+               string_agg(format('%s=''%s''', keyword, regexp_replace(value, E'([\\\\''])', E'\\\\\\1', 'g')),
+                          ' '), p.local_dsn) END
       FROM (VALUES ('host', coalesce(nullif(btrim(split_part(current_setting('unix_socket_directories'), ',', 1),
                                                   ' "'), ''), 'localhost')),
                    ('port', current_setting('port')), ('dbname', current_database()::text),
@@ -102,7 +102,8 @@ CREATE FUNCTION replicate.note_pull_error(
 RETURNS void LANGUAGE sql
 BEGIN ATOMIC
     UPDATE replicate.pull_state
-       SET last_error = message, hint = advice, error_code = code, may_pass = passes, error_at = clock_timestamp()
+       SET last_error = message, hint = advice, error_code = code, may_pass = passes,
+           error_at = clock_timestamp()
      WHERE id = (SELECT id FROM replicate.pull_state
                   WHERE id = subscription AND (is_awaited OR last_error IS DISTINCT FROM message)
                     FOR UPDATE SKIP LOCKED);
@@ -145,4 +146,5 @@ SELECT s.*
 CREATE VIEW replicate.pulled_subscriptions AS
 SELECT s.* FROM replicate.pull_settings JOIN replicate.pull_state USING (id),
        jsonb_populate_record(NULL::replicate.active_subscriptions, coalesce(report -> 'options', '{}')
-           || jsonb_build_object('subscription', name, 'publication', publication, 'dsn', replicate.redact(dsn))) s;
+           || jsonb_build_object('subscription', name, 'publication', publication,
+                                 'dsn', replicate.redact(dsn))) s;

@@ -56,7 +56,8 @@ END
 $$;
 
 CREATE FUNCTION replicate.forward_now(
-    p replicate.pull_settings, function text, arguments jsonb, deadline timestamptz DEFAULT replicate.link_deadline())
+    p replicate.pull_settings, function text, arguments jsonb,
+    deadline timestamptz DEFAULT replicate.link_deadline())
 RETURNS jsonb LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     rows jsonb;
@@ -166,8 +167,10 @@ DECLARE
     is_registered CONSTANT boolean :=
         p.identity = replicate.server_identity() AND NOT calls @> '[{"function": "create_subscription"}]';
 BEGIN
-    PERFORM replicate.hold_link(p.id, replicate.link_deadline()) WHERE is_registered AND replicate.is_preloaded();
-    PERFORM replicate.query_latest('DELETE FROM replicate.pull_state WHERE id = $1::int RETURNING id', p.id::text);
+    PERFORM replicate.hold_link(p.id, replicate.link_deadline())
+      WHERE is_registered AND replicate.is_preloaded();
+    PERFORM replicate.query_latest('DELETE FROM replicate.pull_state WHERE id = $1::int RETURNING id',
+                                   p.id::text);
     PERFORM replicate.send_drop(p) WHERE is_registered;
 END
 $$;
