@@ -57,4 +57,10 @@ crash($distributor);
 $pub->sql('DELETE FROM item WHERE id = 2');
 pulls_all($pub, $sub, 'delivery goes on after a crash of the distributor');
 
+$sub->call('drop_subscription', 's');
+$sub->sql("UPDATE item SET note = 'trusted' WHERE id = 1");
+pull($sub, $dsn, publisher_dsn => $pub->dsn, init => 'nosync', verify => 'false');
+is($sub->sql('SELECT note FROM item WHERE id = 1'),
+	'trusted', 'verify => false takes the rows as they are');
+
 done_testing();
