@@ -225,6 +225,7 @@ position_claim(Destination *destination)
 		remote,
 		"UPDATE replicate.subscriber_positions SET epoch = $2 WHERE token = $1 AND epoch < $2",
 		PARAMETERS(token, integer_to_text(destination->subscription->epoch)));
+	sources_attach(destination);
 }
 
 static void

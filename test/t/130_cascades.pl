@@ -2,6 +2,8 @@
 use strict;
 use warnings FATAL => 'all';
 
+use Replicate::Backlog;
+use Replicate::Drift;
 use Replicate::Schema;
 use Replicate::Test;
 use Test::More;
@@ -78,5 +80,58 @@ is($first->sql('SELECT count(*) FROM replicate.conflicts'), 1, 'which was needed
 
 $middle->sql(q{UPDATE item SET remark = 'damaged'});
 arrives('a resync', q{SELECT replicate.resync('s')});
+
+# Each level is checked and mended by itself, and passes on what is mended above it.
+sub level
+{
+	$_->sync for $first, $middle;
+	return;
+}
+
+$final->sql(q{UPDATE item SET remark = 'damaged' WHERE id = (SELECT min(id) FROM item)});
+is(drift($first) . '/' . drift($middle), '/item 0 0 1', 'validation finds drift at its own level');
+is(resync($middle), 'item 0 0 1', 'where a resync mends it');
+
+for my $case ([ 'the first', $first ], [ 'the second', $middle ])
+{
+	my ($which, $db) = @$case;
+	my $count = 'SELECT count(*) FROM keyless';
+
+	$db->pause_subscription;
+	$first->sql(q{INSERT INTO keyless VALUES ('low', 5)});
+	my $lsn = wait_until('the transaction', sub { pending($db, 'lsn') });
+	is($db->status('state, pending_transactions'), 'paused|1', "$which level has its own status");
+	$db->call('skip_transaction', 's', $lsn);
+	$db->call('resume_subscription', 's');
+	level();
+	is($final->sql($count), $first->sql($count) - 1, 'what it skips does not get to the end');
+	is(make_good($db), 'keyless 1 0 0', 'until it is made good');
+	level();
+	is_deeply($final->contents, $first->contents, 'and then does');
+	is($db->sql("SELECT subscription, delivery_latency IS NOT NULL FROM replicate.trace('p')"),
+		's|t', 'and it can be traced');
+}
+
+$middle->sql(q{DELETE FROM keyless});
+$first->call('reinitialize', 's');
+level();
+is_deeply($final->contents, $first->contents, 'what a reinitialization mends is passed on');
+
+# The other ways to begin, while changes come from above.
+$nodes[1]->backup('middle');
+my $copy = PostgreSQL::Test::Cluster->new('copy');
+$copy->init_from_backup($nodes[1], 'middle');
+$copy->start;
+my $restored = Replicate::Database->new($copy, 'chain');
+$middle->call('drop_subscription', 's');
+$first->sql(q{DELETE FROM item WHERE id % 2 = 0});
+$middle->subscribe($final, init => 'nosync');
+$middle->subscribe($restored, init => 'backup', name => 'restored');
+$first->sql(q{UPDATE item SET remark = 'late'});
+level();
+$middle->sync('restored');
+is_deeply($final->contents, $first->contents, "init => 'nosync' below a subscriber");
+is_deeply($restored->contents, $first->contents, "init => 'backup' of a subscriber that publishes");
+$copy->stop('immediate');
 
 done_testing();
