@@ -86,7 +86,7 @@ replicate_ask_survey(PG_FUNCTION_ARGS)
 						 PARAMETERS(OidOutputFunctionCall(F_ARRAY_OUT, PG_GETARG_DATUM(2)),
 									psprintf("%ld ms", left_ms / 2)));
 
-		answer = MemoryContextStrdup(caller, remote_text(rows, 0, "answer"));
+		answer = MemoryContextStrdup(caller, remote_string(rows, 0, "answer"));
 	}
 	MemoryContextDelete(MemoryContextSwitchTo(caller));
 	if (answer == NULL)

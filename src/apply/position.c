@@ -85,7 +85,7 @@ require_known_format(const RemoteRows *positions)
 			ereport(
 				ERROR, errcode(ERRCODE_FEATURE_NOT_SUPPORTED),
 				errmsg("the subscriber's records have format %s, but this library reads format %s",
-					   remote_text(positions, row, "format"), SUBSCRIBER_FORMAT),
+					   remote_string(positions, row, "format"), SUBSCRIBER_FORMAT),
 				errhint("Install the release of replicate that wrote them."));
 }
 
@@ -285,7 +285,7 @@ position_load_routes(Destination *destination)
 			continue;
 		}
 		if (!destination->subscription->replicates_ddl && route->article != NULL &&
-			strcmp(route->article->target, remote_text(rows, row, "target")) != 0)
+			strcmp(route->article->target, remote_string(rows, row, "target")) != 0)
 			position_store_name(destination, route, route->article->target);
 		route->planned_article = remote_integer(rows, row, "article");
 		route->is_loaded = lsn != NULL;

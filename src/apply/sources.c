@@ -124,10 +124,10 @@ refuse_loop(Remote *remote, const Subscription *subscription, const char *suspec
 		ereport(
 			ERROR, errcode(ERRCODE_INVALID_RECURSION),
 			errmsg("subscription \"%s\" would replicate table %s in a loop", subscription->name,
-				   remote_text(loop, 0, "here")),
+				   remote_string(loop, 0, "here")),
 			errdetail("Its rows come from table %s of that subscriber, which sends them through "
 					  "subscription \"%s\".",
-					  remote_text(loop, 0, "there"), remote_text(loop, 0, "subscription")),
+					  remote_string(loop, 0, "there"), remote_string(loop, 0, "subscription")),
 			errhint(
 				"Take the table out of one publication on the way, or give it another target."));
 }

@@ -322,12 +322,12 @@ check_table(const char *name, const RemoteRows *table)
 				errmsg("permission denied for table %s on the subscriber", name),
 				errhint("On the subscriber, run: GRANT %s ON %s TO %s;",
 						remote_string(table, 0, "missing_rights"), name,
-						remote_text(table, 0, "role")));
+						remote_string(table, 0, "role")));
 	if (remote_boolean(table, 0, "is_restricted"))
 		ereport(ERROR, errcode(ERRCODE_INSUFFICIENT_PRIVILEGE),
 				errmsg("row-level security would hide rows of table %s on the subscriber", name),
 				errhint("On the subscriber, run: ALTER ROLE %s BYPASSRLS;",
-						remote_text(table, 0, "role")));
+						remote_string(table, 0, "role")));
 }
 
 static Routine

@@ -243,6 +243,7 @@ pipeline_fetch(Remote *remote, const char *sql, Arguments arguments, RemoteRows 
 {
 	pipeline_execute(remote, shared_statement(remote, sql), arguments, ANY_ROW_COUNT, NULL);
 	((Awaited *) llast(remote->awaited))->rows = rows;
+	*rows = NULL;
 }
 
 /* Starts a binary COPY FROM STDIN.  Returns false if this or anything before it has failed. */

@@ -10,8 +10,9 @@
  */
 
 -- Unlike origin(), this differs between a database and its physical copy.
-CREATE FUNCTION replicate.node_id() RETURNS text LANGUAGE sql STABLE
-RETURN encode(substr(sha256(convert_to(replicate.server_identity(), getdatabaseencoding())), 1, 16), 'hex');
+CREATE FUNCTION replicate.node_id(identity text DEFAULT replicate.server_identity()) RETURNS text
+LANGUAGE sql STABLE
+RETURN encode(substr(sha256(convert_to(identity, getdatabaseencoding())), 1, 16), 'hex');
 
 CREATE FUNCTION replicate.node_label() RETURNS text LANGUAGE sql STABLE
 RETURN format('%s:%s/%s', substring(replicate.server_identity() FROM 'host (.*?), port'),

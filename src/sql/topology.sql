@@ -21,11 +21,27 @@ DECLARE
     answer jsonb;
 BEGIN
     answer := replicate.ask_survey(s.dsn, s.needs_password, visited, deadline);
-    RETURN jsonb_build_object('node', answer ->> 'node', 'links', ARRAY(
+    RETURN jsonb_build_object('node', answer ->> 'node', 'label', answer ->> 'label', 'links', ARRAY(
         SELECT l FROM jsonb_populate_recordset(NULL::replicate.topology_link, answer -> 'links') l));
 EXCEPTION WHEN OTHERS THEN
     RETURN NULL;
 END
+$$;
+
+-- A pull subscriber has given its server_identity() for an address.
+CREATE FUNCTION replicate.outgoing_link(s replicate.subscription_settings, state text, answer jsonb)
+RETURNS replicate.topology_link LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
+    SELECT replicate.link_id(s.token), 0, replicate.node_id(), replicate.node_label(),
+           coalesce(answer ->> 'node', replicate.node_id(puller), replicate.node_id() || address, s.name),
+           CASE WHEN s.pulled_by IS NULL THEN address
+                ELSE coalesce(answer ->> 'label', regexp_replace(puller, '.*?, host (.*?), port (\d+),.*$', '\1:\2'),
+                              s.name) END,
+           format('%s (%s%s)', s.name, p.name, CASE WHEN s.pulled_by IS NOT NULL THEN ', pulled' END), state
+      FROM replicate.offered_publications p, LATERAL (
+           SELECT CASE WHEN s.pulled_by IS NULL THEN coalesce(s.address, replicate.redact(s.dsn)) END,
+                  CASE WHEN s.pulled_by IS NOT NULL THEN substring(s.address FROM '^(.*), role \d+$') END
+           ) a(address, puller)
+     WHERE p.id = s.publication_id
 $$;
 
 -- The subscriptions of this database, and what their subscribers tell by the deadline.
@@ -33,16 +49,14 @@ CREATE FUNCTION replicate.downstream_links(visited text[], deadline timestamptz)
 RETURNS SETOF replicate.topology_link LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     may_ask CONSTANT boolean := NOT EXISTS (SELECT FROM replicate.server_fault);
-    own CONSTANT text := replicate.node_id();
     answers jsonb := '{}';
     link record;
 BEGIN
     FOR link IN
-        SELECT s AS settings, coalesce(s.address, replicate.redact(s.dsn)) AS address, p.name AS publication,
-               status.state,
-               status.state = 'expired' OR coalesce(status.waiting_for, '') ~ '^the network' AS is_away
-          FROM replicate.subscription_settings s JOIN replicate.offered_publications p ON p.id = s.publication_id
-          JOIN replicate.status ON subscription = s.name
+        SELECT s AS settings, coalesce(s.address, s.dsn) AS address, state,
+               state = 'expired' OR NOT replicate.is_connected(s.dsn)
+                   OR coalesce(waiting_for, '') ~ '^the network' AS is_away
+          FROM replicate.subscription_settings s JOIN replicate.active_status ON subscription = s.name
          ORDER BY s.name
     LOOP
         IF may_ask AND NOT link.is_away AND NOT answers ? link.address AND clock_timestamp() < deadline THEN
@@ -51,9 +65,7 @@ BEGIN
             RETURN QUERY SELECT * FROM jsonb_populate_recordset(
                 NULL::replicate.topology_link, answers -> link.address -> 'links');
         END IF;
-        RETURN NEXT (replicate.link_id((link.settings).token), 0, own, replicate.node_label(),
-                     coalesce(answers -> link.address ->> 'node', own || link.address), link.address,
-                     format('%s (%s)', (link.settings).name, link.publication), link.state)::replicate.topology_link;
+        RETURN NEXT replicate.outgoing_link(link.settings, link.state, answers -> link.address);
     END LOOP;
 END
 $$;

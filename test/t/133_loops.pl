@@ -209,6 +209,20 @@ disconnect($one);
 $hub->sync;
 connect_to($three, $one);
 is_refused($one, link_call($one, $two), 'back to a publisher that does not know its subscriptions');
+
+sub pull_call
+{
+	my ($from) = @_;
+	return
+	  "SELECT replicate.create_pull_subscription('pulled', 'p', '${\ $from->dsn}', init => 'nosync')";
+}
+
+is_refused($two, pull_call($one), 'by a pull subscription');
+disconnect($three);
+$two->sql(pull_call($one));
+$two->sync('pulled');
+$hub->sync;
+is_refused($three, link_call($three, $one), 'through one');
 $_->sql('DROP EXTENSION replicate') for $hub, $three, $two, $one;
 
 # Copies have the same system identifier and OIDs.

@@ -107,6 +107,16 @@ is_deeply(
 	'a remote distributor');
 like(links($origin)->[0], qr/^origin -distributor: capturing-> /, 'and its publisher');
 
+my $kiosk = Replicate::Database->create($server, 'kiosk');
+$kiosk->sql('CREATE EXTENSION replicate');
+$kiosk->call('create_pull_subscription', 'k', 'p', $hub->dsn . ' password=sesame');
+$kiosk->sync('k');
+is(links($hub)->[0], 'hub -k (p, pulled): replicating-> kiosk', 'a pull subscription');
+is_deeply(links($kiosk), ['origin -k: connected-> kiosk'], 'and where its rows come from');
+is( links($hub, '', '0')->[0],
+	'hub -k (p, pulled): replicating-> ' . $server->port,
+	'if it is not asked');
+
 # Whoever delivers to a database controls its records.
 $middle->sql(
 	q{CREATE FUNCTION whoami() RETURNS text LANGUAGE sql RETURN current_user;
