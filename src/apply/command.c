@@ -3,12 +3,14 @@
  *	  A statement together with its rows.
  *
  * Encoding is apart from sending, so that one batch is encoded while the subscriber works on the
- * one before.
+ * one before.  An INSERT can be split anywhere, so it is encoded in slices as it is sent.  That
+ * spares the kernel providing fresh memory for a second and a third copy of the batch.
  */
 #include "postgres.h"
 
 #include "catalog/pg_type.h"
 #include "utils/builtins.h"
+#include "utils/memutils.h"
 
 #include "apply/command.h"
 #include "apply/owner.h"
@@ -16,6 +18,8 @@
 
 /* Each set of unchanged large columns needs a statement of its own, and there can be very many. */
 #define MOST_STATEMENTS 500
+
+#define INSERT_SLICE_SIZE ((int64) 256 * 1024)
 
 /* A partitioned table with a foreign key must be truncated along with its partitions. */
 static const char truncate_block[] =
@@ -114,13 +118,10 @@ append_row(const Statement *statement, const NetRow *row, Bytes *origin, Bytes *
 	}
 }
 
-static void
-encode_arrays(Command *command)
+static Arguments
+encode_arrays(const Statement *statement, const NetRow *rows, int count)
 {
-	const Statement *statement = command->statement;
 	const Target *target = statement->target;
-	const NetRow *rows = (NetRow *) command->rows.data;
-	int count = command_count(command);
 	int narrays = Max(statement->nparameters, 1);
 	StringInfo arrays = palloc(narrays * sizeof(StringInfoData));
 	Bytes *scratch = palloc(sizeof(Bytes) * 2 * target->shape->ncolumns);
@@ -145,7 +146,7 @@ encode_arrays(Command *command)
 		values[i] = arrays[i].data;
 		sizes[i] = arrays[i].len;
 	}
-	command->arguments = (Arguments){narrays, values, sizes};
+	return (Arguments){narrays, values, sizes};
 }
 
 /* Appends a row as binary COPY wants it. */
@@ -189,8 +190,9 @@ command_encode(Command *command)
 
 	if (kind == STATEMENT_COPY)
 		encode_copy_data(command);
-	else
-		encode_arrays(command);
+	else if (kind != STATEMENT_INSERT)
+		command->arguments = encode_arrays(command->statement, (NetRow *) command->rows.data,
+										   command_count(command));
 
 	/* An insert fails with an error, and what a trigger makes of the row is its own affair. */
 	if (kind == STATEMENT_INSERT || kind == STATEMENT_COPY || kind == STATEMENT_ROUTINE)
@@ -311,7 +313,7 @@ set_search_path(Destination *destination, const char *path)
 }
 
 static void
-send_statement(Destination *destination, Command *command)
+send_statement(Destination *destination, const Command *command, Arguments arguments)
 {
 	Statement *statement = command->statement;
 	bool is_routine = statement->form.kind == STATEMENT_ROUTINE;
@@ -319,16 +321,41 @@ send_statement(Destination *destination, Command *command)
 	destination_use_planner(destination, statement->planner);
 	if (statement->target->runs_as_owner)
 	{
-		owner_execute(destination, statement, command->arguments, command->expected_rows, command);
+		owner_execute(destination, statement, arguments, command->expected_rows, command);
 		return;
 	}
 	if (is_routine)
 		set_search_path(destination,
 						target_routine(statement->target, statement->form.operation)->search_path);
-	pipeline_execute(destination->remote, &statement->prepared, command->arguments,
-					 command->expected_rows, command);
+	pipeline_execute(destination->remote, &statement->prepared, arguments, command->expected_rows,
+					 command);
 	if (is_routine)
 		set_search_path(destination, "pg_catalog, pg_temp");
+}
+
+static void
+send_inserts(Destination *destination, const Command *command)
+{
+	const NetRow *rows = (NetRow *) command->rows.data;
+	int count = command_count(command);
+	MemoryContext context =
+		AllocSetContextCreate(CurrentMemoryContext, "slice", ALLOCSET_DEFAULT_SIZES);
+
+	for (int first = 0, end = 0; first < count; first = end)
+	{
+		MemoryContext caller = MemoryContextSwitchTo(context);
+		Arguments arguments;
+
+		for (int64 size = 0; end < count && size < INSERT_SLICE_SIZE; end++)
+			size += row_size(rows[end].latest);
+		arguments = encode_arrays(command->statement, rows + first, end - first);
+		MemoryContextSwitchTo(caller);
+		send_statement(destination, command, arguments);
+		MemoryContextReset(context);
+		if (end < count)
+			pipeline_flush(destination->remote);
+	}
+	MemoryContextDelete(context);
 }
 
 /* The caller has checked the target. */
@@ -339,8 +366,10 @@ command_send(Destination *destination, Command *command)
 		send_truncate(destination, command);
 	else if (command->statement->form.kind == STATEMENT_COPY)
 		send_copy(destination, command);
+	else if (command->statement->form.kind == STATEMENT_INSERT)
+		send_inserts(destination, command);
 	else
-		send_statement(destination, command);
+		send_statement(destination, command, command->arguments);
 }
 
 static List *

@@ -121,6 +121,13 @@ read_result(Remote *remote, const Awaited *awaited)
 	}
 }
 
+/* Waits until what was sent so far has left, lest it pile up in libpq. */
+void
+pipeline_flush(Remote *remote)
+{
+	remote_flush(remote);
+}
+
 /* Has the results so far returned at once, whatever is sent next. */
 void
 pipeline_hurry(Remote *remote)

@@ -34,6 +34,7 @@ extern bool pipeline_begin_copy(Remote *remote, const char *sql, const void *tag
 extern void pipeline_put_copy(Remote *remote, Bytes tuples);
 extern void pipeline_end_copy(Remote *remote);
 extern void pipeline_dispatch(Remote *remote);
+extern void pipeline_flush(Remote *remote);
 extern void pipeline_hurry(Remote *remote);
 extern RemoteFailure *pipeline_await_first(Remote *remote, const void *tag);
 extern RemoteFailure *pipeline_finish(Remote *remote);
