@@ -182,6 +182,17 @@ $pub->sql('SELECT replicate.adopt(); DELETE FROM item WHERE id = 3');
 pulls_all($pub, $sub, 'goes on after adopt()');
 is($pub->sql('SELECT role FROM replicate.grants'), 'branch', 'which brings the grants back too');
 
+# The publisher changes roles with a push subscriber.
+my $heir = Replicate::Database->create($publisher, 'heir');
+$pub->subscribe($heir, name => 'heir');
+$pub->sync('heir');
+$pub->call('switchover', 'heir', $pub->dsn);
+$pub = $heir;
+$pub->sql("INSERT INTO item VALUES (7, 'after the switchover')");
+$sub->sql("SELECT replicate.alter_subscription('s', dsn => '" . $pub->dsn . "')");
+pulls_all($pub, $sub, 'a pull subscriber follows to the new publisher');
+$pub->call('drop_subscription', 'heir');
+
 $pub->call('drop_subscription', 's');
 stops_with($sub, qr/dropped on the distributor/, 'a drop on the distributor');
 $sub->call('drop_subscription', 's');
