@@ -12,14 +12,14 @@ DATA_built = replicate--$(version).sql
 # The extension script, in the order in which it is joined.
 in_folder = $(sort $(patsubst $(top)src/sql/%,%,$(wildcard $(top)src/sql/$(1)/*.sql)))
 SCRIPT_PARTS = $(addprefix $(top)src/sql/, \
-	tables.sql distributor/tables.sql pull/tables.sql queue.sql internal.sql history.sql \
+	tables.sql distributor/tables.sql pull/tables.sql writer_tables.sql queue.sql internal.sql history.sql \
 	$(call in_folder,script) \
 	setup.sql names.sql options.sql filters.sql articles.sql offers.sql \
 	$(call in_folder,ddl) sequences.sql publications.sql article_options.sql article_calls.sql \
 	templates.sql views.sql status.sql subscriptions.sql capture.sql \
 	validation.sql retrieve.sql resync.sql browse.sql skip.sql alignment.sql refresh_schema.sql snapshots.sql \
 	schedules.sql $(call in_folder,recovery) $(filter-out pull/tables.sql,$(call in_folder,pull)) \
-	definitions.sql $(call in_folder,switchover) \
+	definitions.sql $(call in_folder,switchover) $(call in_folder,writers) \
 	$(addprefix distributor/, outlet.sql mirror.sql publishers.sql) \
 	cascades.sql topology.sql privileges.sql)
 

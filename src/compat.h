@@ -5,6 +5,7 @@
 #ifndef REPLICATE_COMPAT_H
 #define REPLICATE_COMPAT_H
 
+#include "access/genam.h"
 #include "access/transam.h"
 #include "replication/message.h"
 #include "replication/slot.h"
@@ -49,6 +50,8 @@ FullTransactionIdFromAllowableAt(FullTransactionId next, TransactionId xid)
 
 #if PG_VERSION_NUM < 180000
 #define pg_noreturn _Noreturn
+#define index_beginscan(heap, index, snapshot, instrument, nkeys, norderbys) \
+	index_beginscan(heap, index, snapshot, nkeys, norderbys)
 #define ReplicationSlotAcquire(name, nowait, error_if_invalid) ReplicationSlotAcquire(name, nowait)
 #endif
 

@@ -14,6 +14,7 @@
 #include "api/recovery.h"
 #include "capture/fence.h"
 #include "catalog/query.h"
+#include "conflict/stamp.h"
 #include "remote/connection.h"
 #include "worker/hooks.h"
 #include "worker/placement.h"
@@ -62,6 +63,7 @@ _PG_init(void)
 								"Sets how many subscriptions the server can run.", NULL,
 								&max_subscriptions, max_subscriptions, 1, MOST_SUBSCRIPTIONS,
 								PGC_POSTMASTER, 0, NULL, NULL, NULL);
+	stamp_install();
 	MarkGUCPrefixReserved(EXTENSION_NAME);
 
 	/* Without the preload, check_setup() must still load the library, to say so. */

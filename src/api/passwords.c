@@ -12,8 +12,8 @@
 #include "api/passwords.h"
 
 /* Parts of the names of the functions that take connection strings */
-static const char *const calls[] = {"_subscription", "_publisher", "check_setup",
-									"switchover",	 "promote",	   "rejoin"};
+static const char *const calls[] = {"_subscription", "_publisher", "check_setup", "switchover",
+									"promote",		 "rejoin",	   "add_peer"};
 
 static emit_log_hook_type next_log_hook;
 

@@ -10,15 +10,34 @@
 #include "apply/admit.h"
 #include "apply/join.h"
 #include "apply/repair.h"
+#include "conflict/exchange.h"
+
+/* A hub takes whatever a site's publication has held at any time. */
+static Route *
+route_for_upload(Destination *destination, Bytes shape)
+{
+	const ShapeArticle *article =
+		shape_find_article(shape_decode_articles(shape), destination->subscription->publication);
+	Route *route;
+
+	if (article == NULL || shape_is_record(shape_decode_relid(shape)))
+		return NULL;
+	route = destination_add_route(destination, shape_decode_relid(shape));
+	route->planned_article = article->id;
+	route->is_loaded = true;
+	return route;
+}
 
 /*
  * Returns the route on which rows of this shape are delivered, or NULL.  *target is NULL if the
  * shape has not been resolved yet.
  */
 Route *
-admit_shape(const Destination *destination, Bytes shape, Target **target)
+admit_shape(Destination *destination, Bytes shape, Target **target)
 {
-	Route *route = destination_route(destination, shape_decode_relid(shape));
+	Route *route = exchange_is_upload(destination)
+					   ? route_for_upload(destination, shape)
+					   : destination_route(destination, shape_decode_relid(shape));
 	const ShapeArticle *article;
 
 	if (route == NULL || !route->is_loaded)
@@ -38,7 +57,7 @@ admit_record(const Destination *destination, Bytes shape, XLogRecPtr lsn)
 	const Subscription *subscription = destination->subscription;
 	Oid relid = shape_decode_relid(shape);
 
-	if (!shape_is_record(relid) ||
+	if (!shape_is_record(relid) || exchange_is_upload(destination) ||
 		shape_find_article(shape_decode_articles(shape), subscription->publication) == NULL)
 		return false;
 	if (relid == DDL_RELID)
@@ -57,17 +76,6 @@ admit_obstacle(const Target *target, Operation operation)
 		return psprintf("table %s was changed while it had no replica identity",
 						target->shape->name);
 	return NULL;
-}
-
-/* Takes the values that the row lacks from the other. */
-static Row
-complete_row(const Shape *shape, Row row, Row other)
-{
-	Bytes *values = palloc(shape->ncolumns * sizeof(Bytes));
-
-	row_split(other, shape->ncolumns, values);
-	row_overlay(row, shape->ncolumns, values);
-	return row_join(values, shape->ncolumns);
 }
 
 static Row
@@ -139,7 +147,7 @@ select_rows(Destination *destination, Change *change, XLogRecPtr lsn)
 	bool is_partial = change->new_row != NULL && !change->is_whole && change->old_row != NULL;
 	JudgedRow after =
 		judge(destination, target,
-			  is_partial ? complete_row(target->source, change->new_row, change->old_row)
+			  is_partial ? row_complete(change->new_row, change->old_row, target->source->ncolumns)
 						 : change->new_row,
 			  lsn);
 	JudgedRow before = change->operation == OPERATION_UPDATE && change->old_row == NULL
@@ -166,6 +174,33 @@ select_rows(Destination *destination, Change *change, XLogRecPtr lsn)
 	return true;
 }
 
+/* A verdict must arrive even if its row is withheld, of which it then tells only the key. */
+static bool
+admit_exchanged(Destination *destination, FrameChange source, XLogRecPtr lsn, Change *change)
+{
+	Target *target = change->target;
+	bool began = source.is_verdict && catalog_begin();
+	bool is_wanted = exchange_admit(destination, target, &source, lsn);
+	ChangeVersion *version;
+
+	*change = (Change){target, source.old_row, source.new_row, source.operation};
+	if (is_wanted && source.is_verdict && source.new_row != NULL &&
+		!judge(destination, target, source.new_row, lsn).is_published)
+		*change =
+			(Change){target, row_keep_key(target->shape, source.new_row), NULL, OPERATION_DELETE};
+	else if (is_wanted && target->is_selective && !source.is_verdict &&
+			 source.operation != OPERATION_TRUNCATE)
+		is_wanted = select_rows(destination, change, lsn);
+	catalog_end(began);
+	if (!is_wanted)
+		return false;
+
+	change->version = version = palloc(sizeof(ChangeVersion));
+	*version =
+		(ChangeVersion){source.stamp, source.is_verdict ? source.origin : 0, source.is_verdict};
+	return true;
+}
+
 /*
  * Fills in the change, whose target is set, and returns whether the subscriber gets it.  Needs a
  * transaction.  The rows may be those of the source.
@@ -177,12 +212,14 @@ admit_change(Destination *destination, Route *route, const FrameChange *source, 
 	Target *target = change->target;
 
 	*change = (Change){target, source->old_row, source->new_row, source->operation, true};
-	if (source->origin == destination->subscription->id)
-		return false;
 	if (change->old_row != NULL)
 		row_check(change->old_row, target->source->ncolumns);
 	if (change->new_row != NULL)
 		change->is_whole = row_check(change->new_row, target->source->ncolumns);
+	if (target->is_exchanged)
+		return admit_exchanged(destination, *source, lsn, change);
+	if (source->origin == destination->subscription->id || source->is_verdict)
+		return false;
 	if (unlikely(!change->is_whole) && change->old_row != NULL)
 		route->last_partial_move = lsn;
 

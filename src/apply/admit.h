@@ -7,7 +7,7 @@
 
 #include "apply/fold.h"
 
-extern Route *admit_shape(const Destination *destination, Bytes shape, Target **target);
+extern Route *admit_shape(Destination *destination, Bytes shape, Target **target);
 extern bool admit_record(const Destination *destination, Bytes shape, XLogRecPtr lsn);
 extern const char *admit_obstacle(const Target *target, Operation operation);
 extern bool admit_change(Destination *destination, Route *route, const FrameChange *source,

@@ -24,6 +24,7 @@
 #include "apply/position.h"
 #include "apply/repair.h"
 #include "apply/sources.h"
+#include "conflict/exchange.h"
 #include "queue/reader.h"
 
 #define STRIDE_SHRINK_FACTOR 4
@@ -34,6 +35,7 @@ applier_create(Destination *destination)
 {
 	Applier *applier = MemoryContextAllocZero(destination->context, sizeof(Applier));
 
+	exchange_begin_delivery(destination);
 	applier->destination = destination;
 	applier->reader.destination = destination;
 	applier->reader.lsn = destination->position.lsn;
@@ -93,6 +95,7 @@ static void
 send_commit(Applier *applier, const Position *end)
 {
 	applier_check_keys(applier, end);
+	exchange_finish(applier->destination);
 	await_backup_of_loans(applier->destination);
 	destination_send_commit(applier->destination);
 	applier->committing = *end;
@@ -174,7 +177,9 @@ apply_changes_apart(Applier *applier, const Change *changes, int count, const Po
 			   changes[done + length].operation == OPERATION_TRUNCATE)
 			length++;
 		failure = command_try_all(applier->destination, fold_changes(changes + done, length));
-		if (failure != NULL && is_single)
+		if (failure != NULL && is_single && exchange_delivers(applier->destination))
+			exchange_insist(applier->destination, changes + done, length, transaction);
+		else if (failure != NULL && is_single)
 			repair_change(applier->destination, changes[done], transaction, failure);
 		stride = next_stride(Min(stride, length), failure == NULL);
 		if (failure == NULL || is_single)
@@ -401,7 +406,8 @@ resolve_shapes(Applier *applier, const List *shapes, XLogRecPtr lsn)
 	foreach(cell, shapes)
 		bytes_put_sized(&copies, ((Bytes *) lfirst(cell))->data, ((Bytes *) lfirst(cell))->size);
 	applier_settle(applier);
-	foresight_resolve(applier->destination, applier->reader.lsn);
+	if (!exchange_delivers(applier->destination))
+		foresight_resolve(applier->destination, applier->reader.lsn);
 	repair_note_place(lsn, NULL);
 	for (rest = bytes_of(&copies); rest.size > 0;)
 		destination_target(applier->destination, bytes_take_sized(&rest));
@@ -442,6 +448,8 @@ applier_step(Applier *applier, const QueueExtent *extent)
 		backup_await(applier->destination->subscription, extent->head);
 	if (applier->in_flight == NULL && batch_is_between_transactions(reader))
 		sources_follow(applier->destination);
+	if (exchange_is_held(applier, extent))
+		return false;
 	if (!batch_follow_early(reader, extent))
 	{
 		applier_settle(applier);

@@ -109,7 +109,7 @@ stops_at_record(Batch *batch, const RoutedFrame *routed, int shape, const Positi
 }
 
 static void
-add_change(BatchBuilder *builder, const RoutedFrame *routed, const FrameChange *source,
+add_change(BatchBuilder *builder, const RoutedFrame *routed, FrameChange *source,
 		   const Position *transaction)
 {
 	Batch *batch = builder->batch;
@@ -131,6 +131,7 @@ add_change(BatchBuilder *builder, const RoutedFrame *routed, const FrameChange *
 		return;
 	}
 
+	frame_inherit_stamp(source, transaction);
 	batch->obstacle = admit_obstacle(change.target, source->operation);
 	if (unlikely(batch->obstacle != NULL))
 		batch->blocked_lsn = transaction->lsn;
@@ -409,7 +410,7 @@ batch_read(BatchReader *reader, const QueueExtent *extent)
 		builder.now < reader->held_until)
 		return NULL;
 	reader->held_until = 0;
-	reader->is_held_by_backup = false;
+	reader->is_held_by_backup = reader->is_held_by_publisher = false;
 	context = AllocSetContextCreate(reader->destination->context, "batch", ALLOCSET_DEFAULT_SIZES);
 	caller = MemoryContextSwitchTo(context);
 	builder.batch = palloc0(sizeof(Batch));

@@ -40,6 +40,7 @@ typedef struct BatchReader
 	XLogRecPtr lsn; /* of the last transaction that was read to its end */
 
 	/* The next transaction, if it is held back */
+	bool is_held_by_publisher; /* of an updating subscriber */
 	bool is_held_by_backup;
 	bool is_held_by_delay; /* if by neither, then by tables that are being loaded */
 	XLogRecPtr held_lsn;

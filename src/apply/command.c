@@ -15,6 +15,7 @@
 #include "apply/command.h"
 #include "apply/owner.h"
 #include "apply/sequences.h"
+#include "conflict/exchange.h"
 
 /* Each set of unchanged large columns needs a statement of its own, and there can be very many. */
 #define MOST_STATEMENTS 500
@@ -390,6 +391,11 @@ command_send_all(Destination *destination, const List *commands)
 	ListCell *cell;
 	ListCell *truncated;
 
+	if (exchange_delivers(destination))
+	{
+		exchange_send(destination, commands);
+		return;
+	}
 	serial++;
 	foreach(cell, commands)
 	{

@@ -10,6 +10,7 @@
 #include "apply/destination.h"
 #include "apply/meter.h"
 #include "apply/sources.h"
+#include "conflict/exchange.h"
 
 /* They stay prepared on the subscriber until the session ends. */
 #define MOST_FORGOTTEN_STATEMENTS 20000
@@ -88,6 +89,7 @@ destination_connect(Subscription *subscription)
 		failure->hint = "Run replicate.check_setup() with the connection string for the grant.";
 		remote_raise(failure, NULL);
 	}
+	exchange_attach(destination);
 	return destination;
 }
 
@@ -131,8 +133,10 @@ destination_target(Destination *destination, Bytes encoded_shape)
 		MemoryContext caller = MemoryContextSwitchTo(
 			AllocSetContextCreate(destination->context, "target", ALLOCSET_SMALL_SIZES));
 
-		target = target_resolve(destination->remote, destination->subscription, route->article,
-								encoded_shape);
+		target = exchange_delivers(destination)
+					 ? exchange_target(destination, route, encoded_shape)
+					 : target_resolve(destination->remote, destination->subscription,
+									  route->article, encoded_shape);
 		destination_add_target(route, target);
 		MemoryContextSwitchTo(caller);
 	}

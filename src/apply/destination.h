@@ -49,6 +49,7 @@ typedef struct Destination
 	XLogRecPtr held_from;		  /* the position that has really been committed, while holding */
 	struct Sequences *sequences;  /* NULL if this session does not follow them */
 	struct Sources *sources;	  /* NULL unless this session has claimed the position */
+	struct Exchange *exchange;	  /* NULL unless the subscriber takes writes too */
 	struct Joins *joins;		  /* while it is holding */
 	List *lent_routes;			  /* those with a loan */
 	List *leaving;	/* OIDs of tables that are no articles, and may have changes queued */

@@ -15,6 +15,7 @@
 #include "common/hashfn.h"
 
 #include "apply/fold.h"
+#include "conflict/exchange.h"
 
 #define LARGEST_SMALL_SEARCH 8
 
@@ -358,6 +359,8 @@ fold_changes(const Change *changes, int count)
 {
 	List *commands = NIL;
 
+	if (count > 0 && changes[0].target->is_exchanged)
+		return list_make1(exchange_encode(changes, count));
 	for (int done = 0; done < count;)
 	{
 		if (changes[done].operation == OPERATION_TRUNCATE)

@@ -7,14 +7,23 @@
 
 #include "apply/command.h"
 
+/* What a node that takes writes must know of a change besides its rows */
+typedef struct ChangeVersion
+{
+	int64 stamp;
+	int32 node; /* of a verdict */
+	bool is_verdict;
+} ChangeVersion;
+
 typedef struct Change
 {
 	Target *target;
 	Row old_row; /* may be NULL in an update that keeps the key */
 	Row new_row;
 	Operation operation;
-	bool is_whole;		   /* new_row has no absent value */
-	bool bypasses_routine; /* it is a repair, not the publisher's change */
+	bool is_whole;				  /* new_row has no absent value */
+	bool bypasses_routine;		  /* it is a repair, not the publisher's change */
+	const ChangeVersion *version; /* if the target is exchanged */
 } Change;
 
 extern List *fold_changes(const Change *changes, int count);

@@ -22,6 +22,7 @@
 #include "apply/repair.h"
 #include "apply/sequences.h"
 #include "apply/steps.h"
+#include "conflict/exchange.h"
 #include "queue/changes.h"
 #include "queue/reader.h"
 #include "task.h"
@@ -173,7 +174,9 @@ apply_ddl(Migration *migration, const char *record)
 	char *places = concerns_all_tables(effects) ? position_locate_tables(destination) : NULL;
 
 	applier_check_keys(migration->applier, &migration->position);
-	run_steps(destination, record);
+	if (!exchange_delivers(destination) ||
+		exchange_takes_steps(destination, record, migration->position.lsn))
+		run_steps(destination, record);
 	if (places != NULL)
 		position_store_names(destination, places);
 	for (int row = 0; row < effects->count; row++)

@@ -65,6 +65,9 @@ static const char set_values[] =
 void
 sequences_attach(Destination *destination)
 {
+	/* A subscriber that takes writes has ranges of its own. */
+	if (destination->exchange != NULL)
+		return;
 	destination->sequences = MemoryContextAllocZero(destination->context, sizeof(Sequences));
 	destination->sequences->set_values.sql = set_values;
 }

@@ -82,6 +82,7 @@ typedef struct Target
 	bool keys_adjoin;	 /* they are a run of columns, in order */
 	bool has_unique_key; /* else rows are matched by their text, and may have duplicates */
 	bool keeps_order;	 /* triggers or rules see every change */
+	bool is_exchanged;	 /* its changes go to the other node's engine, and all of this is unknown */
 	bool can_copy;
 	bool can_freeze;
 	int64 smallest_copy; /* in rows */
@@ -104,7 +105,8 @@ typedef struct Target
 	" THEN relowner::bigint << 31 | " TARGET_HAS_CODE "::int << 1 ELSE 0 END" \
 	" FROM pg_class r WHERE r.oid = c.oid))"
 #define TARGET_KEEPS_ORDER \
-	"(EXISTS (SELECT FROM pg_trigger WHERE tgrelid = c.oid AND tgenabled IN ('A', 'R') OFFSET 0) OR" \
+	"(EXISTS (SELECT FROM pg_trigger WHERE tgrelid = c.oid AND tgenabled IN ('A', 'R')" \
+	" AND NOT (tgisinternal AND starts_with(tgname, 'replicate_')) OFFSET 0) OR" \
 	" EXISTS (SELECT FROM pg_rewrite WHERE ev_class = c.oid AND ev_enabled IN ('A', 'R') OFFSET 0))"
 
 /* These two are about its row r of pg_class.  Even an enum can have a cast with a function. */

@@ -2,8 +2,8 @@
  * inject.c
  *	  Puts changes into the stream that WAL does not have.
  *
- * These are the records of DDL and of calls, and the rows that DDL has made or changed.  The
- * session encodes them as frames, and emits those as logical messages for which a mark vouches.
+ * These are the records of DDL and of calls, the rows that DDL has made or changed, and verdicts.
+ * The session encodes them as frames, and emits those as logical messages for which a mark vouches.
  */
 #include "postgres.h"
 
@@ -25,11 +25,11 @@
 
 #define MESSAGE_SIZE (256 * 1024)
 
-typedef struct Injection
+struct Injection
 {
 	int64 number;
 	FrameBuilder builder;
-} Injection;
+};
 
 static Injection *
 begin_injection(const Shape *shape)
@@ -75,8 +75,8 @@ inject_record(Oid relid, int32 publication, const char *record)
 	emit(injection);
 }
 
-static RowEncoder *
-create_encoder(Relation relation, const List *publications)
+static Shape *
+shape_for(Relation relation, const List *publications)
 {
 	List *articles = capture_articles_of(RelationGetRelid(relation), true);
 	ListCell *cell;
@@ -84,7 +84,27 @@ create_encoder(Relation relation, const List *publications)
 	foreach(cell, articles)
 		if (!list_member_int(publications, ((ShapeArticle *) lfirst(cell))->publication))
 			articles = foreach_delete_current(articles, cell);
-	return row_create_encoder(relation, shape_of_relation(relation, articles));
+	return shape_of_relation(relation, articles);
+}
+
+Injection *
+inject_begin(Relation relation, int32 publication)
+{
+	return begin_injection(shape_for(relation, list_make1_int(publication)));
+}
+
+void
+inject_change(Injection *injection, FrameChange change)
+{
+	frame_put_change(&injection->builder, &change);
+	if (injection->builder.records.len >= MESSAGE_SIZE)
+		emit(injection);
+}
+
+void
+inject_end(Injection *injection)
+{
+	emit(injection);
 }
 
 /* Sends all the rows of a table as inserts.  Nobody else may be able to write it. */
@@ -93,7 +113,7 @@ inject_rows(Oid relid, const List *publications, bool is_reload)
 {
 	int level = settings_push(value_settings);
 	Relation relation = table_open(relid, ShareLock);
-	RowEncoder *encoder = create_encoder(relation, publications);
+	RowEncoder *encoder = row_create_encoder(relation, shape_for(relation, publications));
 	Injection *injection = begin_injection(encoder->shape);
 	Snapshot snapshot = RegisterSnapshot(GetLatestSnapshot());
 	TableScanDesc scan = table_beginscan(relation, snapshot, 0, NULL);

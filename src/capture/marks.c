@@ -93,8 +93,22 @@ marks_origin_of(TransactionId subxid)
 	{
 		const Mark *mark = list_nth(origins, i);
 
-		if (mark->subxid == subxid)
+		if (mark->kind == MARK_ORIGIN && mark->subxid == subxid)
 			return (int32) mark->value;
+	}
+	return 0;
+}
+
+/* Returns zero if the transaction has none. */
+int64
+marks_stamp_of(const ReorderBufferTXN *txn)
+{
+	for (int i = list_length(origins) - 1; i >= 0; i--)
+	{
+		const Mark *mark = list_nth(origins, i);
+
+		if (mark->kind == MARK_STAMP && mark->top_xid == txn->xid)
+			return mark->value;
 	}
 	return 0;
 }

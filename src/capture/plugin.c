@@ -127,6 +127,10 @@ await_visible(const ReorderBufferTXN *txn)
 static void
 complete_transaction(const ReorderBufferTXN *txn)
 {
+	int64 stamp = marks_stamp_of(txn);
+
+	if (stamp != 0)
+		frame_stamp_transaction(&transactions.builder, transactions.complete, stamp);
 	transactions.complete = transactions.builder.records.len;
 	last_completed = txn->end_lsn;
 	transactions_seen++;
@@ -285,7 +289,6 @@ on_commit(LogicalDecodingContext *context, ReorderBufferTXN *txn, XLogRecPtr com
 {
 	Stream *stream = txn->output_plugin_private;
 
-	marks_forget(txn);
 	if (stream != NULL)
 	{
 		Position position;
@@ -305,6 +308,7 @@ on_commit(LogicalDecodingContext *context, ReorderBufferTXN *txn, XLogRecPtr com
 		if (transactions.complete >= FRAME_TARGET_SIZE)
 			plugin_flush(false);
 	}
+	marks_forget(txn);
 }
 
 static void

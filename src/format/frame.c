@@ -8,8 +8,8 @@
  * whole transactions, with a manifest in place of its changes.
  *
  *	frame		count, sized shape ..., then transaction ... or change ...
- *	transaction	lsn, xid, commit time, staged flag, sized (change ... or manifest)
- *	change		operation, shape index, flags, [origin], [old row], [new row]
+ *	transaction	lsn, xid, commit time, flags, sized (change ... or manifest), [stamp]
+ *	change		operation, shape index, flags, [origin], [stamp], [old row], [new row]
  *
  * Any change to this, or to shapes, rows or values, needs a new FRAME_FORMAT.
  */
@@ -17,9 +17,18 @@
 
 #include "format/frame.h"
 
+/* Of a transaction */
+#define IS_STAGED 0x01
+#define IS_STAMPED 0x02
+#define FLAGS_OFFSET (3 * sizeof(uint64))
+
+/* Of a change */
 #define HAS_OLD_ROW 0x01
 #define HAS_ORIGIN 0x02
 #define IS_RELOAD 0x04
+#define HAS_STAMP 0x08
+#define IS_VERDICT 0x10
+#define IS_UNLOCKED 0x20
 
 /* A buffer that one huge value has stretched is given back. */
 #define KEPT_BUFFER_SIZE (8 * 1024 * 1024)
@@ -68,6 +77,18 @@ frame_head(FrameBuilder *builder)
 	return bytes_of(&builder->shapes);
 }
 
+/* Returns a copy of the whole frame. */
+Bytes
+frame_join(FrameBuilder *builder)
+{
+	Bytes head = frame_head(builder);
+	char *frame = palloc(head.size + builder->records.len);
+
+	memcpy(frame, head.data, head.size);
+	memcpy(frame + head.size, builder->records.data, builder->records.len);
+	return (Bytes){frame, head.size + builder->records.len};
+}
+
 /* Returns the offset of the body, which the caller appends and ends with bytes_end_sized(). */
 int
 frame_begin_transaction(FrameBuilder *builder, const Position *position, bool staged)
@@ -75,8 +96,16 @@ frame_begin_transaction(FrameBuilder *builder, const Position *position, bool st
 	bytes_put64(&builder->records, position->lsn);
 	bytes_put64(&builder->records, position->xid);
 	bytes_put64(&builder->records, position->committed_at);
-	bytes_put8(&builder->records, staged);
+	bytes_put8(&builder->records, staged ? IS_STAGED : 0);
 	return bytes_begin_sized(&builder->records);
+}
+
+/* For the builder's last transaction, which begins at that offset and is complete. */
+void
+frame_stamp_transaction(FrameBuilder *builder, int start, int64 stamp)
+{
+	builder->records.data[start + FLAGS_OFFSET] |= IS_STAMPED;
+	bytes_put64(&builder->records, stamp);
 }
 
 void
@@ -107,11 +136,14 @@ frame_begin_change(FrameBuilder *builder, const FrameChange *change, bool has_ol
 {
 	bytes_put8(&builder->records, change->operation);
 	bytes_put32(&builder->records, change->shape);
-	bytes_put8(&builder->records, (has_old_row ? HAS_OLD_ROW : 0) |
-									  (change->origin != 0 ? HAS_ORIGIN : 0) |
-									  (change->is_reload ? IS_RELOAD : 0));
+	bytes_put8(&builder->records,
+			   (has_old_row ? HAS_OLD_ROW : 0) | (change->origin != 0 ? HAS_ORIGIN : 0) |
+				   (change->is_reload ? IS_RELOAD : 0) | (change->stamp != 0 ? HAS_STAMP : 0) |
+				   (change->is_verdict ? IS_VERDICT : 0) | (change->is_unlocked ? IS_UNLOCKED : 0));
 	if (change->origin != 0)
 		bytes_put32(&builder->records, change->origin);
+	if (change->stamp != 0)
+		bytes_put64(&builder->records, change->stamp);
 }
 
 void
@@ -139,14 +171,17 @@ bool
 frame_next_transaction(Frame *frame, FrameTransaction *transaction)
 {
 	Bytes *source = &frame->records;
+	uint8 flags;
 
 	if (source->size == 0)
 		return false;
 	transaction->position.lsn = bytes_take64(source);
 	transaction->position.xid = bytes_take64(source);
 	transaction->position.committed_at = (TimestampTz) bytes_take64(source);
-	transaction->staged = bytes_take8(source) != 0;
+	flags = bytes_take8(source);
+	transaction->staged = (flags & IS_STAGED) != 0;
 	transaction->body = bytes_take_sized(source);
+	transaction->position.stamp = flags & IS_STAMPED ? (int64) bytes_take64(source) : 0;
 	return true;
 }
 
@@ -194,9 +229,12 @@ frame_next_change(const Frame *frame, Bytes *changes, FrameChange *change)
 	change->shape = take_shape_index(frame, changes);
 	flags = bytes_take8(changes);
 	change->origin = flags & HAS_ORIGIN ? (int32) bytes_take32(changes) : 0;
+	change->stamp = flags & HAS_STAMP ? (int64) bytes_take64(changes) : 0;
 	change->old_row = flags & HAS_OLD_ROW ? row_take(changes) : NULL;
 	change->new_row = NULL;
 	change->is_reload = (flags & IS_RELOAD) != 0;
+	change->is_verdict = (flags & IS_VERDICT) != 0;
+	change->is_unlocked = (flags & IS_UNLOCKED) != 0;
 	if (change->operation == OPERATION_INSERT || change->operation == OPERATION_UPDATE)
 		change->new_row = row_take(changes);
 	else if (change->operation != (change->old_row ? OPERATION_DELETE : OPERATION_TRUNCATE) &&

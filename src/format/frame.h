@@ -21,6 +21,7 @@ typedef struct Position
 	XLogRecPtr lsn; /* end of the commit record */
 	uint64 xid;
 	TimestampTz committed_at;
+	int64 stamp; /* if it has written rows that other nodes write too; only frames have it */
 } Position;
 
 typedef enum Operation
@@ -40,6 +41,11 @@ typedef struct FrameChange
 	Row new_row;
 	int32 origin;	/* the subscription whose subscriber has it already, or zero */
 	bool is_reload; /* an insert that only tells what DDL has made of a row */
+
+	/* For several writers: see conflict/judge.c.  The origin of a verdict is a node. */
+	bool is_verdict;  /* it changes nothing here, but says what has become of a version */
+	bool is_unlocked; /* a verdict that there is no row, which an insert may have overtaken */
+	int64 stamp;	  /* a verdict's own; readers give the others that of their transaction */
 } FrameChange;
 
 typedef struct FrameTransaction
@@ -92,7 +98,9 @@ extern void frame_init_builder(FrameBuilder *builder);
 extern void frame_reset_builder(FrameBuilder *builder);
 extern int frame_add_shape(FrameBuilder *builder, Bytes shape);
 extern Bytes frame_head(FrameBuilder *builder);
+extern Bytes frame_join(FrameBuilder *builder);
 extern int frame_begin_transaction(FrameBuilder *builder, const Position *position, bool staged);
+extern void frame_stamp_transaction(FrameBuilder *builder, int start, int64 stamp);
 extern void frame_put_manifest(FrameBuilder *builder, const Manifest *manifest);
 extern void frame_begin_change(FrameBuilder *builder, const FrameChange *change, bool has_old_row);
 extern void frame_put_change(FrameBuilder *builder, const FrameChange *change);
@@ -102,5 +110,12 @@ extern bool frame_next_transaction(Frame *frame, FrameTransaction *transaction);
 extern void frame_read_manifest(const Frame *frame, Bytes body, Manifest *manifest);
 extern bool frame_is_undone(const Manifest *manifest, uint64 ordinal);
 extern bool frame_next_change(const Frame *frame, Bytes *changes, FrameChange *change);
+
+static inline void
+frame_inherit_stamp(FrameChange *change, const Position *transaction)
+{
+	if (likely(!change->is_verdict))
+		change->stamp = transaction->stamp;
+}
 
 #endif

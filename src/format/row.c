@@ -191,6 +191,38 @@ row_join(const Bytes *values, int ncolumns)
 	return out.data;
 }
 
+/* Takes the values that the row lacks from the other. */
+Row
+row_complete(Row row, Row other, int ncolumns)
+{
+	Bytes *values = palloc(ncolumns * sizeof(Bytes));
+
+	row_split(other, ncolumns, values);
+	row_overlay(row, ncolumns, values);
+	return row_join(values, ncolumns);
+}
+
+/* Makes all other values absent. */
+Row
+row_keep_key(const Shape *shape, Row row)
+{
+	const char *cursor = row_values(row).data;
+	StringInfo out = makeStringInfo();
+	int start = bytes_begin_sized(out);
+
+	for (int i = 0; i < shape->ncolumns; i++)
+	{
+		Bytes value = value_next(&cursor);
+
+		if (shape->columns[i].is_key)
+			value_copy(out, value);
+		else
+			bytes_put32(out, VALUE_ABSENT);
+	}
+	bytes_end_sized(out, start);
+	return out->data;
+}
+
 /* Returns the values that are present as a JSON object. */
 char *
 row_as_json(const Shape *shape, Row row, bool key_only)

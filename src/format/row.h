@@ -39,6 +39,8 @@ extern Bytes row_value_at(Row row, int column);
 extern void row_split(Row row, int ncolumns, Bytes *values);
 extern void row_overlay(Row row, int ncolumns, Bytes *values);
 extern Row row_join(const Bytes *values, int ncolumns);
+extern Row row_complete(Row row, Row other, int ncolumns);
+extern Row row_keep_key(const Shape *shape, Row row);
 extern char *row_as_json(const Shape *shape, Row row, bool key_only);
 
 static inline Row
@@ -63,6 +65,15 @@ static inline Bytes
 row_values(Row row)
 {
 	return (Bytes){row + sizeof(uint32), (int) bytes_load32(row)};
+}
+
+/* An absent value differs from none. */
+static inline bool
+value_differs(Bytes a, Bytes b)
+{
+	if (a.size == VALUE_ABSENT || b.size == VALUE_ABSENT)
+		return false;
+	return a.size < 0 ? b.size >= 0 : !bytes_equal(a, b);
 }
 
 #endif

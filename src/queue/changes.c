@@ -74,6 +74,7 @@ changes_next(ChangeCursor *cursor)
 	if (found)
 	{
 		take_shape(cursor);
+		frame_inherit_stamp(&cursor->change, &cursor->scan.transaction.position);
 		cursor->ordinal++;
 	}
 	MemoryContextSwitchTo(caller);

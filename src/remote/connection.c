@@ -349,6 +349,12 @@ remote_is_busy(Remote *remote)
 	return PQisBusy(remote->connection);
 }
 
+void
+remote_set_deadline(Remote *remote, TimestampTz deadline)
+{
+	remote->deadline = deadline;
+}
+
 char *
 remote_address(const Remote *remote)
 {

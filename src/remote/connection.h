@@ -60,6 +60,7 @@ extern Remote *remote_connect(const char *dsn, bool needs_password);
 extern Remote *remote_connect_to(const char *peer, const char *dsn, bool needs_password);
 extern Remote *remote_connect_until(const char *peer, const char *dsn, bool needs_password,
 									TimestampTz deadline);
+extern void remote_set_deadline(Remote *remote, TimestampTz deadline);
 extern void remote_relay_notices(Remote *remote);
 extern bool remote_is_ready(Remote *remote);
 extern bool remote_is_busy(Remote *remote);

@@ -265,7 +265,7 @@ $$;
 CREATE FUNCTION replicate.define_article(
     publication text, object text, is_new boolean, columns text[], row_filter text, target text, init text,
     on_insert text, on_update text, on_delete text, replicate_execution boolean, join_filter text,
-    search_path name[])
+    resolver text, tracking text, search_path name[])
 RETURNS void LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     key bigint := replicate.find_object(object, search_path);
@@ -273,6 +273,7 @@ DECLARE
     has_options boolean :=
         num_nonnulls(columns, row_filter, target, on_insert, on_update, on_delete, join_filter) > 0;
     p replicate.publication_settings;
+    has_rule boolean := num_nonnulls(resolver, tracking) > 0;
     membership text;
     table_id regclass;
     old replicate.article_options;
@@ -281,9 +282,11 @@ BEGIN
     PERFORM replicate.require_choice('init', init, 'snapshot', 'nosync');
     PERFORM replicate.begin_administration();
     p := replicate.find_publication(publication);
+    PERFORM replicate.require_changeable_articles(p);
     membership := replicate.membership(p, key);
     IF is_new AND (membership = 'listed'
-                   OR membership = 'included' AND replicate.is_table(key) AND NOT has_options) THEN
+                   OR membership = 'included' AND replicate.is_table(key) AND NOT has_options AND NOT has_rule)
+    THEN
         PERFORM replicate.fail('duplicate_object', format('%s is already in publication "%s"', label, p.name),
             'The articles are listed in replicate.articles, and replicate.alter_article() changes their options.');
     ELSIF NOT is_new AND membership IS NULL THEN
@@ -294,7 +297,7 @@ BEGIN
     IF NOT replicate.is_table(key) THEN
         PERFORM replicate.refuse_option(format('%s has no rows to filter, rename or load', label),
                                         'Leave the options for tables out.')
-          WHERE has_options OR init <> 'snapshot';
+          WHERE has_options OR has_rule OR init <> 'snapshot';
         PERFORM replicate.list_object(p, key, replicate_execution);
         RETURN;
     END IF;
@@ -307,9 +310,11 @@ BEGIN
                                    on_insert, on_update, on_delete, search_path);
     IF membership IS NULL THEN
         PERFORM replicate.add_table_article(p, table_id, new, init);
-    ELSE
+        PERFORM replicate.require_writable_tables(p.id, ARRAY(SELECT replicate.descendants(ARRAY[table_id::oid])));
+    ELSIF has_options OR NOT has_rule THEN
         PERFORM replicate.alter_table_article(p.id, table_id, old, new);
     END IF;
+    PERFORM replicate.set_rule(p.id, table_id, resolver, tracking, search_path);
 END
 $$;
 
@@ -317,10 +322,12 @@ CREATE FUNCTION replicate.add_article(
     publication text, object text, columns text[] DEFAULT NULL, row_filter text DEFAULT NULL,
     target text DEFAULT NULL, init text DEFAULT 'snapshot', on_insert text DEFAULT NULL,
     on_update text DEFAULT NULL, on_delete text DEFAULT NULL, replicate_execution boolean DEFAULT NULL,
-    join_filter text DEFAULT NULL, search_path name[] DEFAULT current_schemas(true))
+    join_filter text DEFAULT NULL, resolver text DEFAULT NULL, tracking text DEFAULT NULL,
+    search_path name[] DEFAULT current_schemas(true))
 RETURNS void LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
     SELECT replicate.define_article(publication, object, true, columns, row_filter, target, init, on_insert,
-                                    on_update, on_delete, replicate_execution, join_filter, search_path)
+                                    on_update, on_delete, replicate_execution, join_filter, resolver, tracking,
+                                    search_path)
 $$;
 COMMENT ON FUNCTION replicate.add_article IS
     'Adds a table, view, sequence or routine to a publication. Subscribers load it while the rest keeps flowing.';
@@ -329,11 +336,11 @@ CREATE FUNCTION replicate.alter_article(
     publication text, object text, columns text[] DEFAULT NULL, row_filter text DEFAULT NULL,
     target text DEFAULT NULL, on_insert text DEFAULT NULL, on_update text DEFAULT NULL,
     on_delete text DEFAULT NULL, replicate_execution boolean DEFAULT NULL, join_filter text DEFAULT NULL,
-    search_path name[] DEFAULT current_schemas(true))
+    resolver text DEFAULT NULL, tracking text DEFAULT NULL, search_path name[] DEFAULT current_schemas(true))
 RETURNS void LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
     SELECT replicate.define_article(publication, object, false, columns, row_filter, target, 'snapshot',
                                     on_insert, on_update, on_delete, replicate_execution, join_filter,
-                                    search_path)
+                                    resolver, tracking, search_path)
 $$;
 COMMENT ON FUNCTION replicate.alter_article IS
     'Changes the options that are given; an empty value removes one. Subscribers get only the difference.';
@@ -356,6 +363,7 @@ BEGIN
     DELETE FROM replicate.publication_tables WHERE publication_id = p.id AND relid::oid = ANY (leaving);
     DELETE FROM replicate.article_settings WHERE publication_id = p.id AND relid = ANY (leaving);
     DELETE FROM replicate.article_layouts WHERE publication_id = p.id AND relid = ANY (leaving);
+    DELETE FROM replicate.writer_rules WHERE publication_id = p.id AND relid = ANY (leaving);
     DELETE FROM replicate.publication_objects
      WHERE (publication_id, classid) = (p.id, 'pg_class'::regclass) AND objid = ANY (leaving);
     PERFORM replicate.require_sound_joins(p.id);
@@ -372,6 +380,7 @@ DECLARE
 BEGIN
     PERFORM replicate.begin_administration();
     p := replicate.find_publication(publication);
+    PERFORM replicate.require_changeable_articles(p);
     IF replicate.membership(p, key) IS DISTINCT FROM 'listed' OR replicate.is_table(key)
         AND (SELECT p.whole_database OR relnamespace = ANY (p.schemas) FROM pg_class WHERE oid = id)
     THEN

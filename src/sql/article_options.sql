@@ -211,6 +211,7 @@ $$;
 CREATE FUNCTION replicate.require_sound_articles(publication int) RETURNS void
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
+    PERFORM replicate.require_writable_options(publication);
     IF NOT EXISTS (SELECT FROM replicate.article_settings WHERE publication_id = publication) THEN
         RETURN;
     END IF;

@@ -37,7 +37,7 @@ BEGIN
 END
 $$;
 
--- WAL must identify each changed row, and give options what they need.  NULL stands for all tables.
+-- WAL must identify each changed row, and give options and writers what they need.  NULL stands for all tables.
 CREATE FUNCTION replicate.ensure_identity(tables oid[], patience interval DEFAULT '1 min') RETURNS void
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET plan_cache_mode = force_custom_plan AS $$
 DECLARE
@@ -45,16 +45,21 @@ DECLARE
     lacking regclass[];
     reasons text[];
 BEGIN
+    IF EXISTS (SELECT FROM replicate.writer_publications) THEN
+        PERFORM replicate.follow_writers(tables);
+    END IF;
     SELECT array_agg(relid), array_agg(reason) INTO lacking, reasons FROM (
         SELECT DISTINCT ON (c.oid) c.oid::regclass AS relid,
-               CASE WHEN key IS NULL THEN 'has no usable key' ELSE 'has options that need its old rows' END AS reason
+               CASE WHEN key IS NULL THEN 'has no usable key' WHEN w.node IS NOT NULL THEN 'has several writers'
+                    ELSE 'has options that need its old rows' END AS reason
           FROM replicate.publication_tables t JOIN pg_class c ON c.oid = t.relid
+          LEFT JOIN replicate.writer_publications w USING (publication_id)
           LEFT JOIN LATERAL (
               SELECT (indkey::int2[])[:indnkeyatts - 1] FROM pg_index
                WHERE indrelid = c.oid AND indisvalid AND indimmediate AND NOT indisexclusion
                  AND CASE c.relreplident WHEN 'd' THEN indisprimary WHEN 'i' THEN indisreplident END) k(key) ON true
          WHERE (tables IS NULL OR t.relid = ANY (tables)) AND t.is_captured AND c.relreplident <> 'f'
-           AND (key IS NULL OR has_options AND (
+           AND (key IS NULL OR w.node IS NOT NULL OR has_options AND (
                 SELECT replicate.needs_old_rows(p, key) FROM replicate.published p WHERE p.id = t.id))
          ORDER BY c.oid) l;
     IF lacking IS NULL THEN
@@ -139,6 +144,7 @@ $$;
 CREATE FUNCTION replicate.review_tables() RETURNS void
 LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
     DELETE FROM replicate.publication_tables WHERE NOT EXISTS (SELECT FROM pg_class WHERE oid = relid);
+    DELETE FROM replicate.writer_rules WHERE relid <> 0 AND NOT EXISTS (SELECT FROM pg_class WHERE oid = relid);
     DELETE FROM replicate.table_drift d WHERE NOT EXISTS (
         SELECT FROM replicate.subscription_settings s JOIN replicate.offered_tables t USING (publication_id)
          WHERE (s.id, t.relid) = (d.subscription_id, d.relid));

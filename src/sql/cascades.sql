@@ -82,9 +82,7 @@ CREATE TABLE replicate.remote_upstreams (
 
 -- Those whose subscribers write too are meant to go round, and see to it that no change comes back.
 CREATE VIEW replicate.two_way_subscriptions AS
-SELECT s.id FROM replicate.subscription_settings s
-  JOIN replicate.offered_publications p ON p.id = s.publication_id
- WHERE p.kind IN ('merge', 'peer');
+SELECT subscription_id AS id FROM replicate.writer_links WHERE subscription_id IS NOT NULL;
 
 /*
  * What a subscription's subscriber is to be told.  The suspects are NULL unless some table here is fed.

@@ -135,7 +135,7 @@ LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp SET IntervalStyle = po
         'options', ARRAY(SELECT replicate.describe_options(s) FROM replicate.article_settings s
                           WHERE publication_id = p.id AND replicate.qualified_name(relid) IS NOT NULL),
         'is_replaced', EXISTS (SELECT FROM replicate.fences WHERE publication_id = p.id AND state = 'replaced'),
-        'epoch', epoch)
+        'epoch', epoch) || replicate.describe_writers(p.id)
       FROM replicate.active_publications v, replicate.capture_settings WHERE v.publication = p.name AND v.publisher IS NULL
 $$;
 
@@ -241,6 +241,7 @@ BEGIN
         'tables', replicate.find_all_defined('table', fields -> 'tables')));
     PERFORM replicate.restore_tables(publication, definition);
     PERFORM replicate.restore_grants(publication, definition -> 'grants');
+    PERFORM replicate.restore_writers(publication, definition);
     RETURN publication;
 END
 $$;
@@ -372,6 +373,7 @@ BEGIN
     PERFORM replicate.require_lone_call('prepare_upgrade');
     PERFORM replicate.require_no_distribution('prepare_upgrade()');
     PERFORM replicate.require_no_switchover();
+    PERFORM replicate.require_one_way(replicate.describe_publication(p)) FROM replicate.publication_settings p;
     FOR s IN SELECT * FROM replicate.delivery_state
               WHERE id NOT IN (SELECT subscription FROM replicate.due_refreshes) ORDER BY name
     LOOP

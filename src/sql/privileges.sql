@@ -47,6 +47,8 @@ GRANT EXECUTE ON FUNCTION replicate.is_preloaded, replicate.server_identity, rep
     TO pg_monitor;
 GRANT SELECT ON replicate.switchovers, replicate.publishers, replicate.grants TO pg_monitor;
 GRANT EXECUTE ON FUNCTION replicate.is_connected, replicate.link_is_up, replicate.needs_delivery TO pg_monitor;
+GRANT SELECT ON replicate.nodes, replicate.ranges TO pg_monitor;
+GRANT EXECUTE ON FUNCTION replicate.resolver_text, replicate.qualified_name TO pg_monitor;
 
 -- These check who asks: the procedures for a grant, and the listing for the subscription's owner.
 GRANT EXECUTE ON PROCEDURE replicate.relay_pull, replicate.serve_pull TO PUBLIC;

@@ -131,7 +131,7 @@ CREATE FUNCTION replicate.create_publication(
     kind text DEFAULT 'transactional',
     replicate_ddl boolean DEFAULT NULL, min_retention interval DEFAULT NULL,
     max_retention interval DEFAULT NULL, sync_with_backup boolean DEFAULT NULL,
-    search_path name[] DEFAULT current_schemas(true))
+    resolver text DEFAULT NULL, tracking text DEFAULT NULL, search_path name[] DEFAULT current_schemas(true))
 RETURNS void
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 #variable_conflict use_variable
@@ -139,7 +139,7 @@ DECLARE
     publication replicate.publication_settings;
 BEGIN
     PERFORM replicate.require_name('publication', name);
-    PERFORM replicate.require_choice('kind', kind, 'transactional', 'snapshot');
+    PERFORM replicate.require_choice('kind', kind, 'transactional', 'snapshot', 'merge', 'peer');
     PERFORM replicate.require_publisher(more => 0, captures => kind <> 'snapshot');
     PERFORM replicate.begin_administration();
     IF EXISTS (SELECT FROM replicate.publication_settings p WHERE p.name = name) THEN
@@ -153,8 +153,10 @@ BEGIN
             ARRAY(SELECT DISTINCT replicate.find_schema(s) FROM unnest(schemas) s),
             ARRAY(SELECT DISTINCT replicate.find_table(t, search_path) FROM unnest(tables) t))
     RETURNING * INTO publication;
-    PERFORM replicate.alter_publication(name, replicate_ddl, min_retention, max_retention, sync_with_backup);
+    PERFORM replicate.alter_publication(name, replicate_ddl, min_retention, max_retention, sync_with_backup,
+                                        resolver => resolver, tracking => tracking, search_path => search_path);
     PERFORM replicate.admit_tables(publication, publication.tables, 'snapshot');
+    PERFORM replicate.require_writable_tables(publication.id, NULL);
     PERFORM replicate.warn_of_partitions(NULL);
 END
 $$;
@@ -182,7 +184,8 @@ COMMENT ON FUNCTION replicate.drop_publication IS
 
 CREATE FUNCTION replicate.alter_publication(
     name text, replicate_ddl boolean DEFAULT NULL, min_retention interval DEFAULT NULL,
-    max_retention interval DEFAULT NULL, sync_with_backup boolean DEFAULT NULL, publisher text DEFAULT NULL)
+    max_retention interval DEFAULT NULL, sync_with_backup boolean DEFAULT NULL, publisher text DEFAULT NULL,
+    resolver text DEFAULT NULL, tracking text DEFAULT NULL, search_path name[] DEFAULT current_schemas(true))
 RETURNS void
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 #variable_conflict use_variable
@@ -192,6 +195,9 @@ BEGIN
     IF publisher IS NOT NULL OR NOT EXISTS (SELECT FROM replicate.publication_settings p WHERE p.name = name) THEN
         PERFORM replicate.alter_offer(replicate.find_offer(name, publisher), replicate_ddl, min_retention,
                                       max_retention, sync_with_backup);
+        PERFORM replicate.refuse_option('a remote distributor''s subscribers cannot write',
+                                        'Leave resolver and tracking out.')
+          WHERE num_nonnulls(resolver, tracking) > 0;
         RETURN;
     END IF;
     PERFORM replicate.begin_administration();
@@ -214,6 +220,8 @@ BEGIN
            max_retention = coalesce(max_retention, p.max_retention),
            sync_with_backup = coalesce(sync_with_backup, p.sync_with_backup)
      WHERE p.id = publication;
+    PERFORM replicate.set_rule(publication, 0, resolver, tracking, search_path);
+    PERFORM replicate.require_writable_options(publication);
     PERFORM replicate.restart_agent(s.id) FROM replicate.subscription_settings s WHERE s.publication_id = publication;
 END
 $$;

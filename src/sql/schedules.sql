@@ -37,7 +37,7 @@ RETURN replicate.fail('object_not_in_prerequisite_state', format('subscription "
 CREATE FUNCTION replicate.synchronize_queue(s replicate.subscription_settings) RETURNS void
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
-    IF s.schedule IS NULL AND (s.pulled_by IS NULL OR s.apply_delay IS NOT NULL) THEN
+    IF s.schedule IS NULL AND (s.pulled_by IS NULL OR s.apply_delay IS NOT NULL) AND NOT replicate.is_site(s.id) THEN
         PERFORM replicate.fail('wrong_object_type', format('subscription "%s" is delivered continuously', s.name),
                                format('To wait for it, run: SELECT replicate.wait_for_sync(%L);', s.name));
     END IF;
@@ -45,7 +45,9 @@ BEGIN
 
     -- The agent would try again for as long as the subscriber is down.
     PERFORM replicate.ask_subscriber(s.dsn, s.needs_password, 'SELECT true');
-    IF NOT replicate.run_now(s.id) THEN
+    IF replicate.is_site(s.id) THEN
+        PERFORM replicate.await_site(s.id, replicate.deadline('100 years'));
+    ELSIF NOT replicate.run_now(s.id) THEN
         PERFORM replicate.query_latest('SELECT replicate.check_wait($1::int, false, false)', s.id::text);
         PERFORM replicate.refuse_paused(s.name);
     END IF;

@@ -158,6 +158,11 @@ SELECT s.id, d.rows AS drift, k.count AS skipped, first.problem, first.advice, f
        UNION ALL
        SELECT 3, 'validation fails: ' || replicate.visible_error(problem, error_code), hint, NULL
          FROM replicate.requested_checks WHERE subscription_id = s.id AND problem IS NOT NULL
+       UNION ALL
+       SELECT 4, 'the subscriber''s changes do not arrive: ' || replicate.visible_error(upload_error, ''),
+              'See replicate.status on the subscriber.', NULL
+         FROM replicate.linked_nodes JOIN replicate.link_progress USING (node)
+        WHERE subscription_id = s.id AND upload_error IS NOT NULL
        ORDER BY 1 LIMIT 1) first(rank, problem, advice, command) ON true;
 
 -- A hint with a command can be pasted whole.

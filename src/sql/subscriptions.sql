@@ -59,14 +59,12 @@ LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
                format('subscription "%s" cannot have both an apply_delay and a schedule', name), 'Set one to 0.')
       FROM replicate.subscription_settings
      WHERE id = subscription AND apply_delay IS NOT NULL AND id IN (SELECT d.subscription FROM replicate.due_runs d);
-    SELECT replicate.fail('feature_not_supported', format('%s does not apply to a %s publication', option, p.kind), hint)
+    SELECT replicate.fail('feature_not_supported', format('%s does not apply to a %s publication', option, p.kind),
+                          'Leave it out, or publish with kind => ''transactional''.')
       FROM replicate.subscription_settings s JOIN replicate.offered_publications p ON p.id = s.publication_id,
-           LATERAL (VALUES ('apply_delay', apply_delay IS NOT NULL, 'transactional'),
-                           ('validate_every', validate_every IS NOT NULL, 'transactional'),
-                           ('auto_resync', auto_resync, 'transactional'),
-                           ('on_conflict', on_conflict <> 'repair', 'transactional')) v(option, is_set, kind),
-           format('Leave it out, or publish with kind => %L.', v.kind) hint
-     WHERE s.id = subscription AND is_set AND v.kind <> p.kind;
+           LATERAL (VALUES ('apply_delay', apply_delay IS NOT NULL), ('validate_every', validate_every IS NOT NULL),
+                           ('auto_resync', auto_resync), ('on_conflict', on_conflict <> 'repair')) v(option, is_set)
+     WHERE s.id = subscription AND is_set AND p.kind = 'snapshot';
 $$;
 
 -- Raises an error unless the subscription's options fit its publication.
@@ -74,6 +72,8 @@ CREATE FUNCTION replicate.require_suitable(subscription int) RETURNS void
 LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
     SELECT replicate.require_fitting_options(subscription);
     SELECT replicate.require_parameters(subscription);
+    SELECT replicate.require_writable_options(publication_id) FROM replicate.subscription_settings
+     WHERE id = subscription;
 $$;
 
 -- NULL leaves an option as it is.
@@ -131,7 +131,8 @@ CREATE FUNCTION replicate.create_subscription(
     name text, publication text, dsn text, init text DEFAULT 'snapshot', verify boolean DEFAULT true,
     on_conflict text DEFAULT NULL, validate_every interval DEFAULT NULL, auto_resync boolean DEFAULT NULL,
     apply_delay interval DEFAULT NULL, parameters jsonb DEFAULT NULL,
-    schedule interval DEFAULT NULL, lsn pg_lsn DEFAULT NULL, publisher text DEFAULT NULL)
+    schedule interval DEFAULT NULL, lsn pg_lsn DEFAULT NULL, publisher text DEFAULT NULL,
+    updates text DEFAULT NULL, priority numeric DEFAULT NULL, publisher_dsn text DEFAULT NULL)
 RETURNS void
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 #variable_conflict use_variable
@@ -191,6 +192,7 @@ BEGIN
     UPDATE replicate.subscription_settings SET address = reached WHERE id = subscription;
     PERFORM replicate.require_distinct_targets(subscription);
     PERFORM replicate.require_same_bounds(subscription);
+    PERFORM replicate.set_updates(subscription, updates, priority, publisher_dsn, true, schedule);
     PERFORM replicate.log_event(name, 'created');
 END
 $$;
@@ -201,7 +203,8 @@ CREATE FUNCTION replicate.alter_subscription(
     name text, on_conflict text DEFAULT NULL, dsn text DEFAULT NULL, validate_every interval DEFAULT NULL,
     auto_resync boolean DEFAULT NULL,
     apply_delay interval DEFAULT NULL, parameters jsonb DEFAULT NULL,
-    schedule interval DEFAULT NULL, local_dsn text DEFAULT NULL)
+    schedule interval DEFAULT NULL, local_dsn text DEFAULT NULL,
+    updates text DEFAULT NULL, priority numeric DEFAULT NULL, publisher_dsn text DEFAULT NULL)
 RETURNS void
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET IntervalStyle = postgres AS $$
 #variable_conflict use_variable
@@ -209,9 +212,12 @@ DECLARE
     subscription int;
 BEGIN
     IF replicate.is_pulled(name) THEN
+        PERFORM replicate.refuse_option('a pull subscriber sends its changes by its dsn', 'Leave publisher_dsn out.')
+          WHERE publisher_dsn IS NOT NULL;
         PERFORM replicate.alter_pulled(name, dsn, local_dsn, jsonb_build_object(
             'on_conflict', on_conflict, 'validate_every', validate_every, 'auto_resync', auto_resync,
-            'apply_delay', apply_delay, 'parameters', parameters, 'schedule', schedule));
+            'apply_delay', apply_delay, 'parameters', parameters, 'schedule', schedule,
+            'updates', updates, 'priority', priority));
         RETURN;
     END IF;
     subscription := replicate.claim_subscription(name);
@@ -230,6 +236,7 @@ BEGIN
         UPDATE replicate.subscription_state SET ready_stamp = NULL
          WHERE id = subscription AND id IN (SELECT d.subscription FROM replicate.due_refreshes d);
     END IF;
+    PERFORM replicate.set_updates(subscription, updates, priority, publisher_dsn, false, schedule);
 END
 $$;
 COMMENT ON FUNCTION replicate.alter_subscription IS 'Changes the options that are given.';
@@ -344,7 +351,9 @@ BEGIN
         RETURN;
     END IF;
     s := replicate.find_subscription(subscription);
-    IF EXISTS (SELECT FROM replicate.due_refreshes d WHERE d.subscription = s.id) THEN
+    IF replicate.is_site(s.id) THEN
+        PERFORM replicate.await_site(s.id, deadline);
+    ELSIF EXISTS (SELECT FROM replicate.due_refreshes d WHERE d.subscription = s.id) THEN
         PERFORM replicate.await_refresh(s.id, deadline);
     ELSE
         PERFORM replicate.await_publisher(s, deadline) WHERE replicate.publisher_of(s.publication_id) <> 0;

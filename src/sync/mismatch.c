@@ -15,6 +15,7 @@
 #include "sync/copy.h"
 #include "sync/mismatch.h"
 #include "sync/progress.h"
+#include "sync/transit.h"
 
 #define SUSPECTS_PER_VISIT 5000
 #define MOST_FETCHED_BYTES (16 * 1024 * 1024)
@@ -248,7 +249,7 @@ mismatch_fetch(const Comparison *comparison, Views views, List **suspects, int l
 			!has_same_values(fetch.target, mismatch))
 			differing = lappend(differing, mismatch);
 	}
-	return differing;
+	return transit_leave_out(views, fetch.target->shape, differing);
 }
 
 /* Calls visit with one batch of suspects after the other, and ends the listing. */
@@ -343,13 +344,14 @@ count_suspects(List *suspects, void *argument)
 	}
 }
 
-/* Adds to the counts, by MismatchKind.  Without a condition, no row needs to be fetched. */
+/* Adds to the counts, by MismatchKind.  Without a condition or writers, no row is fetched. */
 void
 mismatch_count_all(Comparison *comparison, int64 *counts)
 {
 	progress_set_phase("listing rows that differ", comparison->digest.target->shape->name);
-	comparison->lists_keys = has_condition(comparison);
-	if (!has_condition(comparison))
+	comparison->lists_keys =
+		has_condition(comparison) || comparison->views.destination->exchange != NULL;
+	if (!comparison->lists_keys)
 		mismatch_visit_suspects(compare_list(comparison), SUSPECTS_PER_VISIT, count_suspects,
 								counts);
 	else

@@ -22,6 +22,7 @@
 #include "apply/steps.h"
 #include "catalog/publisher.h"
 #include "catalog/role.h"
+#include "conflict/exchange.h"
 #include "publisher/link.h"
 #include "sync/align.h"
 #include "sync/copy.h"
@@ -208,6 +209,7 @@ refresh_in_transaction(Subscription *subscription)
 	position_claim(destination);
 	if (!position_load(destination, false))
 		position_reset(destination, &(Position){0});
+	exchange_prepare_node(destination);
 	undo_unfinished_copy(destination);
 	refresh.baseline = schema_baseline(destination);
 
@@ -223,6 +225,7 @@ refresh_in_transaction(Subscription *subscription)
 	locks_allow_ddl();
 	lineage_begin_refresh(destination, refresh.cut.lsn);
 	transfer(&refresh, script);
+	exchange_end_refresh(destination);
 	conflict_fetch_all(destination->remote, subscription->token, subscription->name);
 	catalog_query(
 		"SELECT replicate.note_refresh($1::int, $2::uuid, $3::jsonb, $4::bigint, $5::timestamptz, $6::bigint)",

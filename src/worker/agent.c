@@ -26,6 +26,7 @@
 #include "apply/repair.h"
 #include "apply/sequences.h"
 #include "catalog/publisher.h"
+#include "conflict/exchange.h"
 #include "publisher/wal.h"
 #include "queue/reader.h"
 #include "sync/initialize.h"
@@ -139,6 +140,7 @@ agent_start(Agent *agent)
 
 		/* Once rows are loaded, a crash must not make the next agent start afresh. */
 		XLogFlush(XactLastCommitEnd);
+		exchange_prepare_node(agent->destination);
 	}
 	if (subscription->has_connection_error)
 		note_health(agent);
@@ -192,9 +194,10 @@ agent_step(Agent *agent, XLogRecPtr *shown)
 	process_check_interrupts();
 	extent = await_read_extent();
 
-	/* Cuts, the delay and backups go by a transaction's commit, so they cannot do without it. */
-	if (!agent->is_consistent || agent->subscription->apply_delay > 0 ||
-		agent->subscription->syncs_with_backup)
+	/* Cuts, stamps, the delay and backups go by a transaction's commit, so they cannot do without
+	 * it. */
+	if (!agent->is_consistent || destination->exchange != NULL ||
+		agent->subscription->apply_delay > 0 || agent->subscription->syncs_with_backup)
 		extent.early_stream = 0;
 	if (!agent->subscription->has_joins)
 		is_busy = applier_step(agent->applier, &extent);
@@ -216,7 +219,9 @@ agent_step(Agent *agent, XLogRecPtr *shown)
 static void
 report_hold(const BatchReader *reader)
 {
-	if (reader->is_held_by_backup)
+	if (reader->is_held_by_publisher)
+		meter_set_wait("the publisher, where the subscription is paused or not due");
+	else if (reader->is_held_by_backup)
 		backup_report_wait(reader->held_lsn);
 	else if (reader->is_held_by_delay)
 		meter_set_wait(psprintf("apply_delay, until %s", timestamptz_to_str(reader->held_until)));
@@ -352,13 +357,15 @@ attend(Agent *agent, XLogRecPtr shown)
 			return;
 		}
 		if (destination->has_conflicts)
+			exchange_confer(destination, shown);
+		if (destination->has_conflicts)
 			fetch_and_sweep(agent, requests);
 		position_settle_loans(destination, shown);
 		if (can_finish)
 			become_consistent(agent);
 		else if (durability_timeout(agent) == 0)
 			make_durable(agent);
-		if (can_review)
+		if (can_review && exchange_join(destination, shown))
 			review_articles(agent, shown);
 	}
 	if (destination->has_requested_checks)

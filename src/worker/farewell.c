@@ -9,6 +9,7 @@
 
 #include "apply/conflict.h"
 #include "apply/position.h"
+#include "conflict/exchange.h"
 #include "worker/process.h"
 
 static void
@@ -30,6 +31,7 @@ run_farewell(void)
 		position_is_taken_over(remote, rows_text(rows, 0, "token")))
 		return;
 	conflict_fetch_all(remote, rows_text(rows, 0, "token"), rows_text(rows, 0, "name"));
+	exchange_dismiss(remote, rows_text(rows, 0, "token"));
 	position_forget(remote, rows_text(rows, 0, "token"));
 	position_forget(remote, rows_text(rows, 0, "loader_token"));
 }

@@ -48,7 +48,7 @@ BEGIN
     IF (SELECT kind = 'snapshot' FROM replicate.publication_settings WHERE id = publication) THEN
         RETURN;
     END IF;
-    PERFORM replicate.inject_ddl(publication, plan ->> 'record');
+    PERFORM replicate.inject_ddl(publication, replicate.record_for_writers(publication, plan));
     RETURN QUERY SELECT jsonb_array_elements_text(plan -> 'reloaded')::oid, true
                  UNION ALL SELECT jsonb_array_elements_text(event -> 'joined')::oid, false;
 END

@@ -225,7 +225,8 @@ CREATE TYPE replicate.pull_arguments AS (
     init text, verify boolean, on_conflict text, validate_every interval, auto_resync boolean,
     apply_delay interval, parameters jsonb, schedule interval, lsn pg_lsn, timeout interval,
     tables text[], exclude text[], table_name text, condition text, method text, search_path name[],
-    batch_size int, direction text, dry_run boolean, overwrite boolean, remove boolean);
+    batch_size int, direction text, dry_run boolean, overwrite boolean, remove boolean,
+    updates text, priority numeric);
 
 -- A condition runs beside the filter, and its errors could give away what that withholds.
 CREATE FUNCTION replicate.require_modest(role oid, publication int, a replicate.pull_arguments) RETURNS void
@@ -234,6 +235,8 @@ LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
       FROM replicate.offered_publications p, LATERAL (VALUES
                (a.condition IS NOT NULL, 'for a condition', 'Leave it out, or make the call on the distributor.'),
                (a.direction = 'to_publisher', 'to bring rows back', 'Make the call on the distributor.'),
+               (a.updates <> 'none' OR a.priority IS NOT NULL, 'to write to the publication',
+                'Pass updates => ''none'', or connect as a superuser.'),
                (a.apply_delay > max_retention, 'to delay changes for longer than the publication keeps them',
                 'Pass a shorter apply_delay, or set it on the distributor.')) v(applies, what, hint)
      WHERE p.id = publication AND applies AND NOT replicate.is_superuser(role);
@@ -251,7 +254,7 @@ CREATE FUNCTION replicate.alter_for(role oid, s replicate.subscription_settings,
 RETURNS void LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
     SELECT replicate.alter_subscription(
         s.name, on_conflict => a.on_conflict, validate_every => a.validate_every, auto_resync => a.auto_resync,
-        apply_delay => a.apply_delay, schedule => a.schedule,
+        apply_delay => a.apply_delay, schedule => a.schedule, updates => a.updates, priority => a.priority,
         parameters => replicate.with_granted(a.parameters, s.publication_id, role))
 $$;
 
@@ -299,6 +302,7 @@ DECLARE
     link CONSTANT text := replicate.address_in(request);
     subscription int;
 BEGIN
+    a.updates := coalesce(a.updates, CASE offer.kind WHEN 'merge' THEN 'queued' END);
     PERFORM replicate.require_modest(role, offer.id, a);
     PERFORM replicate.fail('duplicate_object', 'another subscription has that secret', 'Try again.')
        FROM replicate.subscription_settings WHERE dsn = link;
@@ -307,6 +311,7 @@ BEGIN
             request ->> 'name', offer.name, link, init => a.init, verify => a.verify, lsn => a.lsn,
             on_conflict => a.on_conflict, validate_every => a.validate_every, auto_resync => a.auto_resync,
             apply_delay => a.apply_delay, schedule => a.schedule, publisher => offer.publisher_name,
+            updates => a.updates, priority => a.priority,
             parameters => replicate.with_granted(coalesce(a.parameters, '{}'), offer.id, role));
     END IF;
     UPDATE replicate.subscription_settings

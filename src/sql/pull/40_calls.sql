@@ -252,7 +252,8 @@ CREATE FUNCTION replicate.create_pull_subscription(
     name text, publication text, dsn text, init text DEFAULT 'snapshot', verify boolean DEFAULT true,
     on_conflict text DEFAULT NULL, validate_every interval DEFAULT NULL, auto_resync boolean DEFAULT NULL,
     apply_delay interval DEFAULT NULL, parameters jsonb DEFAULT NULL, schedule interval DEFAULT NULL,
-    lsn pg_lsn DEFAULT NULL, publisher_dsn text DEFAULT NULL, local_dsn text DEFAULT NULL)
+    lsn pg_lsn DEFAULT NULL, publisher_dsn text DEFAULT NULL, local_dsn text DEFAULT NULL,
+    updates text DEFAULT NULL, priority numeric DEFAULT NULL)
 RETURNS void
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET IntervalStyle = postgres AS $$
 #variable_conflict use_variable
@@ -279,7 +280,7 @@ BEGIN
     PERFORM replicate.request_at_commit(p, 'create_subscription', jsonb_build_object(
         'init', init, 'verify', verify, 'lsn', lsn, 'on_conflict', on_conflict, 'validate_every', validate_every,
         'auto_resync', auto_resync, 'apply_delay', apply_delay, 'parameters', parameters, 'schedule', schedule,
-        'origin', replicate.origin_at(nullif(publisher_dsn, dsn))));
+        'updates', updates, 'priority', priority, 'origin', replicate.origin_at(nullif(publisher_dsn, dsn))));
 END
 $$;
 COMMENT ON FUNCTION replicate.create_pull_subscription IS

@@ -25,7 +25,8 @@ SELECT h.id, r.*
                   FROM replicate.queue_segments q
                  WHERE q.publisher = h.publisher AND state <> 'empty' AND (needed_until <= needs_from) IS NOT TRUE
                 HAVING bool_or(needed_until IS NOT NULL)
-                ORDER BY 2 DESC NULLS LAST LIMIT 1) r(expiry_limit, share, notice);
+                ORDER BY 2 DESC NULLS LAST LIMIT 1) r(expiry_limit, share, notice)
+ WHERE h.id NOT IN (SELECT id FROM replicate.subscriptions_among_equals);
 
 CREATE FUNCTION replicate.announce_expiry(subscription text, event text, detail text) RETURNS void
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
@@ -123,7 +124,9 @@ $$;
 
 CREATE VIEW replicate.retention AS
 SELECT s.name AS subscription, p.min_retention, p.max_retention, b.oldest_backup,
-       date_trunc('second', now() - b.oldest_backup) AS oldest_backup_age, h.expires_at, st.expired_at
+       date_trunc('second', now() - b.oldest_backup) AS oldest_backup_age,
+       CASE WHEN s.id NOT IN (SELECT id FROM replicate.subscriptions_among_equals) THEN h.expires_at END AS expires_at,
+       st.expired_at
   FROM replicate.subscription_settings s JOIN replicate.subscription_state st USING (id)
   JOIN replicate.offered_publications p ON p.id = s.publication_id
   LEFT JOIN replicate.queue_holders h ON h.id = s.id,

@@ -93,6 +93,7 @@ LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
     PERFORM replicate.start_over(id, cause) FROM replicate.subscription_settings
       WHERE id = subscription AND apply_delay IS NULL
+        AND id NOT IN (SELECT e.id FROM replicate.subscriptions_among_equals e)
         AND NOT EXISTS (SELECT FROM replicate.skip_log
                          WHERE subscription_id = subscription AND applied_at IS NULL);
     RETURN FOUND;

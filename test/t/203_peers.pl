@@ -1,0 +1,155 @@
+# Peers, which all send their changes to each other.
+use strict;
+use warnings FATAL => 'all';
+
+use PostgreSQL::Test::Utils;
+use Replicate::Test;
+use Replicate::Writers;
+use Test::More;
+
+my ($server, $skewed) = map { start_publisher($_) } qw(server skewed);
+my $schema = q{
+	CREATE TABLE item (id int PRIMARY KEY, note text, code text UNIQUE);
+	INSERT INTO item SELECT generate_series(1, 9), 'old';
+	CREATE TABLE event (id bigserial PRIMARY KEY, node text DEFAULT current_database());
+	CREATE TABLE hot (id int PRIMARY KEY, event bigint);
+	INSERT INTO hot SELECT generate_series(1, 5);
+};
+my $items = "SELECT string_agg(concat_ws(':', id, note, code), ' ' ORDER BY id) FROM item";
+my @all = my ($one, $two) = mesh('peer', $schema, $server, $server);
+
+my $script = PostgreSQL::Test::Utils::tempdir() . '/load.sql';
+append_to_file($script,
+	"WITH e AS (INSERT INTO event DEFAULT VALUES RETURNING id) UPDATE hot SET event = e.id FROM e WHERE hot.id = 1 + e.id % 5;\n"
+);
+my @loads = map { $_->start_pgbench('-c', 1, '-R', 100, '-f', $script) } @all;
+$one->wait_for('SELECT count(DISTINCT node) FROM event', 2);
+my $three = writable($skewed, 'peer3');
+$two->sql(add_peer_call($three));
+$two->sync('peer3');
+$three->sql('INSERT INTO event DEFAULT VALUES; UPDATE hot SET event = 0');
+$_->kill_kill for @loads;
+$one->stop_pgbench($loads[0]);
+push @all, $three;
+agree(
+	\@all, 'SELECT count(DISTINCT node) FROM event',
+	3, 'a third peer joins while the others are written');
+is( $_->sql(
+		"SELECT count(*) FROM replicate.nodes WHERE takes_writes; SELECT count(*) FROM replicate.conflicts WHERE table_name ~ 'event'"
+	),
+	"3\n0",
+	"$_->{name} knows all, and no serial key has collided") for @all;
+
+conflicts_of($_, 'id') for @all;
+apart(
+	\@all,
+	$one => q{
+		INSERT INTO item VALUES (30, 'one'), (32, 'one'); UPDATE item SET code = 'taken' WHERE id = 32;
+		UPDATE item SET note = 'one' WHERE id IN (2, 3); DELETE FROM item WHERE id IN (4, 5);
+		UPDATE item SET id = 31 WHERE id = 6},
+	$two => q{
+		INSERT INTO item VALUES (30, 'two', NULL), (33, 'two', 'taken');
+		UPDATE item SET note = 'two' WHERE id IN (2, 4, 6); DELETE FROM item WHERE id IN (3, 5)});
+agree(
+	\@all,
+	"$items WHERE id NOT IN (1, 7, 8, 9)",
+	'2:two 4:two 6:two 30:two 31:old 33:two:taken',
+	'the last change wins every kind of conflict');
+is( conflicts_of($one,
+		"key ->> 'id', kind, local_row ->> 'note', remote_row ->> 'note', remote_node, rule") =~
+	  s/\n32.*//r . "\n",
+	<<~'END', 'the loser has the records');
+	2|update_update|one|two|peer2|last
+	3|update_delete|one||peer2|last
+	4|update_delete||two|peer2|last
+	6|update_delete||two|peer2|last
+	30|insert_insert|one|two|peer2|last
+	END
+$one->sql(
+	"SELECT replicate.resolve_conflict(id) FROM replicate.conflicts WHERE table_name ~ 'item' AND key ->> 'id' = '2'"
+);
+agree(\@all, "$items WHERE id = 2", '2:one', 'resolve_conflict reaches every peer');
+
+$three->sql(
+	"SELECT replicate.advance_clock(replicate.next_stamp() + 3600e6::bigint, false);
+	UPDATE item SET note = 'ahead' WHERE id = 1");
+$three->sync('peer1');
+$one->sql("UPDATE item SET note = 'after' WHERE id = 1");
+agree(\@all, "$items WHERE id = 1",
+	'1:after', 'a later change beats that of a peer whose clock is an hour ahead');
+is($two->sql(q{SELECT site FROM replicate.row_lineage('item', '{"id": 1}')}) =~ s/^$/peer1/r,
+	'peer1', 'lineage');
+
+apart(
+	\@all,
+	$one => "UPDATE item SET note = 'before' WHERE id = 7",
+	$three => 'ALTER TABLE item ADD size int DEFAULT 7; CREATE TABLE later (id serial PRIMARY KEY);
+		INSERT INTO later DEFAULT VALUES');
+settle(@all);
+$_->sql('INSERT INTO later DEFAULT VALUES') for @all;
+$two->sql('UPDATE item SET size = 8 WHERE id = 8');
+agree(\@all,
+	'SELECT note, size FROM item WHERE id IN (7, 8) ORDER BY id; SELECT count(*) FROM later',
+	"before|7\nold|8\n4", 'DDL on one peer reaches all');
+fails_with($two, 'TRUNCATE later', qr/cannot truncate/, qr/DELETE/, 'TRUNCATE');
+fails_with(
+	$two,
+	'ALTER TABLE item ADD r float DEFAULT random()',
+	qr/cannot compute new values/,
+	qr/UPDATE/, 'a volatile default');
+fails_with(
+	$two, 'CREATE TABLE loose (n int); INSERT INTO loose VALUES (1)',
+	qr/has no key/,
+	qr/primary key/,
+	'a new table without a key');
+$two->sql('DROP TABLE loose');
+fails_with(
+	$one,
+	"SELECT replicate.drop_subscription('peer2')",
+	qr/is a peer's/,
+	qr/drop_peer/, 'dropping one direction');
+fails_with(
+	$one,
+	"SELECT replicate.reinitialize('peer2')",
+	qr/cannot start over/,
+	qr/nosync/, 'starting over');
+
+my $drift = "SELECT sum(missing + extra + different) FROM replicate.validate('peer2')";
+$two->call('pause_subscription', 'peer1');
+$two->sql("UPDATE item SET note = 'unsent' WHERE id = 8");
+is($one->sql($drift), 0, 'a change on its way is no drift');
+$two->sql(
+	"SELECT set_config('replicate.receiving_from', min(node)::text, false) FROM replicate.writer_links;
+	DELETE FROM item WHERE id = 9");
+is($one->sql($drift), 1, 'a row that has drifted is');
+$one->sql("SELECT count(*) FROM replicate.resync('peer2')");
+$two->call('resume_subscription', 'peer1');
+agree(\@all, "$items WHERE id IN (8, 9)", '8:unsent 9:old', 'resync mends only that');
+
+wait_until(
+	'the cleanup',
+	sub {
+		settle(@all);
+		!grep { $_->sql('SELECT count(*) FROM replicate.row_versions') } @all;
+	});
+pass('versions and tombstones are cleaned up');
+
+$two->sql("UPDATE item SET note = 'parting' WHERE id = 9");
+$one->call('drop_peer', 'p', 'peer2');
+$two->sql("UPDATE item SET note = 'alone' WHERE id = 9");
+$three->sql("UPDATE item SET note = 'stays' WHERE id = 8");
+agree(
+	[ $one, $three ],
+	"$items WHERE id IN (8, 9)",
+	'8:stays 9:parting',
+	'a peer is dropped with all that it has written');
+$three->sql(add_peer_call($two, init => 'nosync'));
+$three->sync('peer2');
+$_->sql('INSERT INTO later DEFAULT VALUES') for @all;
+agree(
+	\@all,
+	"$items WHERE id IN (8, 9); SELECT count(*) FROM later",
+	"8:stays 9:parting\n7",
+	'and can join again');
+
+done_testing;
