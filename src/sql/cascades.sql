@@ -92,9 +92,11 @@ CREATE FUNCTION replicate.sources_of(subscription int)
 RETURNS TABLE (node text, label text, upstream jsonb, suspects jsonb)
 LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp SET jit = off SET enable_nestloop = off AS $$
 DECLARE
-    publication CONSTANT int := (SELECT publication_id FROM replicate.subscription_settings WHERE id = subscription);
-    whole CONSTANT jsonb := CASE replicate.publisher_of(publication) WHEN 0 THEN replicate.own_upstream() ELSE (
-        SELECT r.upstream FROM replicate.remote_upstreams r WHERE publisher = replicate.publisher_of(publication)) END;
+    publication CONSTANT int := (SELECT publication_id FROM replicate.subscription_settings
+                                  WHERE id = subscription);
+    sender CONSTANT int := replicate.publisher_of(publication);
+    whole CONSTANT jsonb := CASE sender WHEN 0 THEN replicate.own_upstream() ELSE (
+        SELECT r.upstream FROM replicate.remote_upstreams r WHERE publisher = sender) END;
 BEGIN
     node := whole ->> 'node';
     label := whole ->> 'label';

@@ -5,7 +5,8 @@
  * one link, and the one with the least distance knows best.
  */
 CREATE TYPE replicate.topology_link AS (
-    id text, distance int, source text, source_label text, target text, target_label text, name text, state text);
+    id text, distance int, source text, source_label text, target text, target_label text, name text,
+    state text);
 
 -- Tokens are not for all who may see the status.
 CREATE FUNCTION replicate.link_id(token uuid) RETURNS text LANGUAGE sql IMMUTABLE
@@ -34,8 +35,8 @@ RETURNS replicate.topology_link LANGUAGE sql SET search_path = pg_catalog, pg_te
     SELECT replicate.link_id(s.token), 0, replicate.node_id(), replicate.node_label(),
            coalesce(answer ->> 'node', replicate.node_id(puller), replicate.node_id() || address, s.name),
            CASE WHEN s.pulled_by IS NULL THEN address
-                ELSE coalesce(answer ->> 'label', regexp_replace(puller, '.*?, host (.*?), port (\d+),.*$', '\1:\2'),
-                              s.name) END,
+                ELSE coalesce(answer ->> 'label',
+                              regexp_replace(puller, '.*?, host (.*?), port (\d+),.*$', '\1:\2'), s.name) END,
            format('%s (%s%s)', s.name, p.name, CASE WHEN s.pulled_by IS NOT NULL THEN ', pulled' END), state
       FROM replicate.offered_publications p, LATERAL (
            SELECT CASE WHEN s.pulled_by IS NULL THEN coalesce(s.address, replicate.redact(s.dsn)) END,
@@ -81,7 +82,8 @@ LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
     UNION ALL
     SELECT replicate.link_id(distributor_token), 1, replicate.node_id(), replicate.node_label(),
            replicate.link_id(distributor_token), distributor, 'distributor', h.state
-      FROM replicate.capture_settings, replicate.capture_health h WHERE distributor IS NOT NULL AND h.publisher = 0
+      FROM replicate.capture_settings, replicate.capture_health h
+     WHERE distributor IS NOT NULL AND h.publisher = 0
 $$;
 
 -- A subscriber cannot ask its publishers.  It sees if an agent holds the lock of apply/position.c.
@@ -111,10 +113,11 @@ $$;
 CREATE FUNCTION replicate.survey(visited text[], timeout interval) RETURNS jsonb
 LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET jit = off AS $$
     SELECT jsonb_build_object('node', own, 'label', replicate.node_label(), 'links', ARRAY(
-               SELECT l FROM (SELECT * FROM replicate.downstream_links(visited || own, replicate.deadline(timeout))
-                              UNION ALL SELECT * FROM replicate.distribution_links()
-                              UNION ALL SELECT * FROM replicate.upstream_links()
-                              UNION ALL SELECT * FROM replicate.earlier_links()) l
+               SELECT l FROM (
+                   SELECT * FROM replicate.downstream_links(visited || own, replicate.deadline(timeout))
+                   UNION ALL SELECT * FROM replicate.distribution_links()
+                   UNION ALL SELECT * FROM replicate.upstream_links()
+                   UNION ALL SELECT * FROM replicate.earlier_links()) l
                 WHERE own <> ALL (visited)))
       FROM replicate.node_id() own
 $$;
@@ -131,7 +134,8 @@ $$;
 CREATE FUNCTION replicate.topology(timeout interval DEFAULT '3 s') RETURNS text
 LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET jit = off AS $$
     WITH here AS MATERIALIZED (SELECT replicate.survey('{}', timeout) AS survey),
-         told AS (SELECT l.* FROM here, jsonb_populate_recordset(NULL::replicate.topology_link, survey -> 'links') l),
+         told AS (SELECT l.*
+                    FROM here, jsonb_populate_recordset(NULL::replicate.topology_link, survey -> 'links') l),
          links AS (SELECT DISTINCT ON (id) * FROM told ORDER BY id, distance),
          labels(node, rank, label) AS (
              SELECT survey ->> 'node', 0, survey ->> 'label' FROM here
@@ -141,11 +145,11 @@ LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET jit = of
              SELECT node, label, row_number() OVER (ORDER BY rank > 0, label COLLATE "C", node) AS number
                FROM (SELECT DISTINCT ON (node) * FROM labels ORDER BY node, label IS NULL, rank, label) l)
     SELECT concat_ws(E'\n    ', 'flowchart LR',
-        (SELECT string_agg(format('n%s[(%s)]', number, replicate.mermaid_string(label)), E'\n    ' ORDER BY number)
-           FROM nodes),
+        (SELECT string_agg(format('n%s[(%s)]', number, replicate.mermaid_string(label)),
+                           E'\n    ' ORDER BY number) FROM nodes),
         (SELECT string_agg(format('n%s %s|%s| n%s', s.number,
-                                  CASE WHEN state IN ('paused', 'retrying', 'stopped', 'expired', 'not connected')
-                                       THEN '-.->' ELSE '-->' END,
+                                  CASE WHEN state IN ('paused', 'retrying', 'stopped', 'expired',
+                                                      'not connected') THEN '-.->' ELSE '-->' END,
                                   replicate.mermaid_string(concat_ws(': ', name, state)), t.number),
                            E'\n    ' ORDER BY s.number, t.number, name COLLATE "C")
            FROM links JOIN nodes s ON s.node = source JOIN nodes t ON t.node = target),

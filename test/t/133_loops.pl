@@ -171,6 +171,23 @@ my $stopped = wait_until(
 stops_with($stopped, $LOOP, 'calls that race');
 disconnect(@ring);
 
+# A paused link keeps the news from the call.  Without a key, a row that came back would be there twice.
+$_->sql('CREATE TABLE tally (n int)') for @ring;
+$_->call('create_publication', 'tallies', '{tally}') for @ring;
+for my $pair ([ $east, $south ], [ $north, $east ], [ $south, $north ])
+{
+	my ($from, $to) = @$pair;
+
+	$from->subscribe($to, publication => 'tallies', init => 'nosync');
+	$from->sync;
+	$from->pause_subscription if $from == $east;
+}
+$east->sql('INSERT INTO tally VALUES (1)');
+$east->call('resume_subscription', 's');
+stops_with($north, $LOOP, 'a loop that the call could not know of');
+is(rows_of($east, 'tally'), '(1)', 'no row comes back');
+disconnect(@ring);
+
 # Its farewell never arrives.
 $north->call('drop_article', 'p', 'third');
 add_article($north, 'item');
