@@ -426,13 +426,18 @@ LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
     SELECT NULL::jsonb;
 $$;
 
+CREATE FUNCTION replicate.dismiss_linked(link replicate.linked_nodes) RETURNS void
+LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
+    SELECT replicate.call_linked(link, 'dismiss_node', jsonb_build_object('token', token))
+      FROM replicate.subscription_settings WHERE id = link.subscription_id
+$$;
+
 -- What it has written so far is taken first.
 CREATE FUNCTION replicate.release_node(link replicate.linked_nodes, timeout interval) RETURNS void
 LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
     SELECT replicate.call_linked(link, 'close_node', '{}');
     SELECT replicate.call_linked(link, 'flush_node', jsonb_build_object('timeout', timeout));
-    SELECT replicate.call_linked(link, 'dismiss_node', jsonb_build_object('token', token))
-      FROM replicate.subscription_settings WHERE id = link.subscription_id;
+    SELECT replicate.dismiss_linked(link);
 $$;
 
 CREATE FUNCTION replicate.release_site(link replicate.linked_nodes) RETURNS void
@@ -442,14 +447,18 @@ LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
     SELECT replicate.forget_link(link);
 $$;
 
+CREATE FUNCTION replicate.rejoin_advice(role text) RETURNS text LANGUAGE sql IMMUTABLE
+    RETURN CASE role WHEN 'peer' THEN 'On another peer, drop this one with force => true and add it again'
+                     ELSE 'On the publisher, drop the subscription and create it again' END
+        || ' with init => ''nosync''. The rows that this replaces are kept in replicate.conflicts.';
+
 -- Starting over would give the other node this one's rows in place of its own.
 CREATE FUNCTION replicate.guard_equals() RETURNS trigger
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
     PERFORM replicate.fail('feature_not_supported',
                 format('subscription "%s" cannot start over, as the other node takes writes too', OLD.name),
-                'Drop the peer, or the subscription on its publisher, and let it join again with'
-                ' init => ''nosync''. The rows that this replaces are kept in replicate.conflicts.')
+                replicate.rejoin_advice((replicate.link_of(id)).role))
        FROM replicate.subscriptions_among_equals WHERE id = OLD.id;
     RETURN NEW;
 END
@@ -457,6 +466,20 @@ $$;
 CREATE TRIGGER guard_equals BEFORE UPDATE OF incarnation ON replicate.subscription_settings
     FOR EACH ROW EXECUTE FUNCTION replicate.guard_equals();
 ALTER TABLE replicate.subscription_settings ENABLE ALWAYS TRIGGER guard_equals;
+
+CREATE FUNCTION replicate.advise_equals() RETURNS trigger
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    IF NEW.id IN (TABLE replicate.subscriptions_among_equals) THEN
+        NEW.hint := replicate.rejoin_advice((replicate.link_of(NEW.id)).role);
+        NEW.command := NULL;
+    END IF;
+    RETURN NEW;
+END
+$$;
+CREATE TRIGGER advise_equals BEFORE UPDATE OF command ON replicate.subscription_state
+    FOR EACH ROW WHEN (NEW.command LIKE '%replicate.reinitialize(%') EXECUTE FUNCTION replicate.advise_equals();
+ALTER TABLE replicate.subscription_state ENABLE ALWAYS TRIGGER advise_equals;
 
 -- Versions and links are in no definition, so it cannot be made again elsewhere.
 CREATE FUNCTION replicate.require_one_way(definition jsonb) RETURNS void

@@ -233,11 +233,24 @@ BEGIN
 END
 $$;
 
--- Runs on each of the peers that stay.
+-- Runs on each of the peers that stay.  One that has itself been dropped has no say.
 CREATE FUNCTION replicate.forget_peer(peer jsonb) RETURNS jsonb
 LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
-    SELECT replicate.drop_link(l) FROM replicate.linked_nodes l WHERE node = (peer ->> 'node')::int;
+    SELECT replicate.drop_link(l) FROM replicate.linked_nodes l
+     WHERE node = (peer ->> 'node')::int AND (peer ->> 'sender')::int IN (SELECT node FROM replicate.writer_links);
     SELECT NULL::jsonb;
+$$;
+
+CREATE FUNCTION replicate.abandon_peer(link replicate.linked_nodes) RETURNS void
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    RAISE WARNING 'the last changes of peer "%" may have reached only some of the others', link.name
+        USING HINT = 'Validate the subscriptions to those that stay, and resync what differs.';
+    PERFORM replicate.dismiss_linked(link);
+EXCEPTION WHEN OTHERS THEN
+    RAISE WARNING 'could not tell peer "%": %', link.name, SQLERRM
+        USING HINT = 'If it comes back, drop its peers and its publication there.';
+END
 $$;
 
 CREATE FUNCTION replicate.drop_peer(
@@ -259,8 +272,7 @@ BEGIN
         PERFORM replicate.fail(SQLSTATE, format('could not take the last changes of peer "%s"', name),
                                'Try again, or pass force => true if it is gone for good.', SQLERRM)
           WHERE force IS NOT TRUE;
-        RAISE WARNING 'the last changes of peer "%" may have reached only some of the others', name
-            USING HINT = 'Validate the subscriptions to those that stay, and resync what differs.';
+        PERFORM replicate.abandon_peer(link);
     END;
     PERFORM replicate.call_linked(o, 'forget_peer', replicate.describe_peer(link)) FROM replicate.other_peers(link) o;
     PERFORM replicate.drop_link(link);

@@ -109,7 +109,7 @@ BEGIN
         'ranges', ranges, 'unanswered', coalesce(unanswered, '{}'),
         'is_busy', replicate.has_fresh_versions(replicate.find_link(link.node)),
         'upload', (SELECT to_jsonb(d) FROM (
-                       SELECT state, last_error, error_lsn, name FROM replicate.delivery_state
+                       SELECT state, last_error, error_lsn, name, advice, command FROM replicate.delivery_state
                         WHERE id = link.subscription_id AND link.role = 'site') d));
 END
 $$;
@@ -124,9 +124,10 @@ DECLARE
 BEGIN
     IF upload ->> 'state' = 'stopped' THEN
         PERFORM replicate.fail('data_exception', 'the subscriber''s changes cannot be taken: ' || trouble,
-            'They are kept there. Remove the cause' || coalesce(
+            CASE WHEN upload ->> 'command' IS NULL THEN upload ->> 'advice'
+            ELSE 'They are kept there. Remove the cause' || coalesce(
                 ', or leave them out with SELECT replicate.skip_transaction(' || quote_literal(upload ->> 'name')
-                || ', ' || quote_literal(upload ->> 'error_lsn') || '); on the subscriber.', '.'));
+                || ', ' || quote_literal(upload ->> 'error_lsn') || '); on the subscriber.', '.') END);
     END IF;
     UPDATE replicate.link_progress SET is_busy = (answer -> 'is_busy')::boolean, upload_error = trouble
      WHERE node = link.node AND (is_busy, upload_error) IS DISTINCT FROM ((answer -> 'is_busy')::boolean, trouble);
