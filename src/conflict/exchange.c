@@ -35,6 +35,7 @@ struct Exchange
 	bool is_open;
 	XLogRecPtr forwards_until; /* a peer that is joining gets the other peers' changes from here */
 	bool delivers;
+	bool has_ddl; /* in the open transaction there */
 	Prepared receive;
 	Prepared finish;
 };
@@ -292,7 +293,7 @@ exchange_takes_steps(Destination *destination, const char *record, XLogRecPtr ls
 	char *cause = NULL;
 
 	/* This has the agent confer at once, about new tables and sequences. */
-	destination->has_conflicts = true;
+	destination->has_conflicts = destination->exchange->has_ddl = true;
 	if (destination->exchange->role != NODE_PEER)
 		return true;
 	if (lsn > destination->exchange->forwards_until)
@@ -433,7 +434,13 @@ exchange_insist(Destination *destination, const Change *changes, int count,
 void
 exchange_finish(Destination *destination)
 {
+	Exchange *exchange = destination->exchange;
+
+	if (exchange == NULL)
+		return;
+	if (exchange->has_ddl)
+		pipeline_run(destination->remote, "SELECT replicate.exhaust_sequences()", NO_PARAMETERS, NULL);
+	exchange->has_ddl = false;
 	if (exchange_is_upload(destination))
-		pipeline_execute(destination->remote, &destination->exchange->finish, (Arguments){0},
-						 ANY_ROW_COUNT, NULL);
+		pipeline_execute(destination->remote, &exchange->finish, (Arguments){0}, ANY_ROW_COUNT, NULL);
 }

@@ -91,6 +91,11 @@ $two->sql('UPDATE item SET size = 8 WHERE id = 8');
 agree(\@all,
 	'SELECT note, size FROM item WHERE id IN (7, 8) ORDER BY id; SELECT count(*) FROM later',
 	"before|7\nold|8\n4", 'DDL on one peer reaches all');
+$one->sql('CREATE SEQUENCE tiny MAXVALUE 3 CYCLE');
+$one->sync('peer2');
+like($two->error("SELECT nextval('tiny')"), qr/reached maximum/, 'a sequence gives no values without a range');
+$one->sql('DROP SEQUENCE tiny');
+$one->sync($_) for qw(peer2 peer3);
 fails_with($two, 'TRUNCATE later', qr/cannot truncate/, qr/DELETE/, 'TRUNCATE');
 fails_with(
 	$two,

@@ -26,12 +26,19 @@ LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
       FROM pg_sequence WHERE relid = sequence AND seqrelid = sequence;
 $$;
 
--- Until its range comes, it gives no values.
 CREATE FUNCTION replicate.await_range(publication int, sequence oid) RETURNS void
 LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
     INSERT INTO replicate.sequence_ranges VALUES (sequence, publication, 0);
     SELECT replicate.set_bounds(sequence, 'NO CYCLE', 0);
-    SELECT setval(sequence, far::bigint) FROM replicate.sequence_state(sequence);
+$$;
+
+-- Until their ranges come, they give no values.  The steps that create one set it to the sender's value.
+CREATE FUNCTION replicate.exhaust_sequences() RETURNS bigint
+LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
+    SELECT count(setval(relid, far::bigint))
+      FROM (SELECT relid FROM replicate.sequence_ranges JOIN pg_sequence ON seqrelid = relid
+             WHERE size = 0 OFFSET 0) r, replicate.sequence_state(relid)
+     WHERE remaining > 0
 $$;
 
 -- link is that of the node whose DDL this session runs, if it does.
@@ -81,6 +88,7 @@ LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
     SELECT count(replicate.await_range(link.publication_id, seqrelid)::text)
       FROM unnest(names) name JOIN pg_sequence ON seqrelid = to_regclass(name)
      WHERE seqrelid NOT IN (SELECT relid FROM replicate.sequence_ranges);
+    SELECT replicate.exhaust_sequences();
     SELECT ARRAY(
         SELECT CASE WHEN size > 0 THEN (name, low, high, remaining, remaining <= size / 5)::replicate.range_report
                     ELSE (name, NULL, NULL, 0, true)::replicate.range_report END
