@@ -18,6 +18,7 @@ typedef enum MessageKind
 	MESSAGE_TRANSACTIONS, /* the body is a frame */
 	MESSAGE_PIECE,		  /* likewise */
 	MESSAGE_STREAM_END,
+	MESSAGE_NEWS,	  /* precedes a commit that has changed what workers go by, and is visible */
 	MESSAGE_PROGRESS, /* every commit up to lsn has been sent */
 	MESSAGE_WATERMARK /* the same, and worth storing */
 } MessageKind;

@@ -99,18 +99,32 @@ marks_origin_of(TransactionId subxid)
 	return 0;
 }
 
-/* Returns zero if the transaction has none. */
-int64
-marks_stamp_of(const ReorderBufferTXN *txn)
+static const Mark *
+last_mark(const ReorderBufferTXN *txn, MarkKind kind)
 {
 	for (int i = list_length(origins) - 1; i >= 0; i--)
 	{
 		const Mark *mark = list_nth(origins, i);
 
-		if (mark->kind == MARK_STAMP && mark->top_xid == txn->xid)
-			return mark->value;
+		if (mark->kind == kind && mark->top_xid == txn->xid)
+			return mark;
 	}
-	return 0;
+	return NULL;
+}
+
+/* Returns zero if the transaction has none. */
+int64
+marks_stamp_of(const ReorderBufferTXN *txn)
+{
+	const Mark *mark = last_mark(txn, MARK_STAMP);
+
+	return mark != NULL ? mark->value : 0;
+}
+
+bool
+marks_have_news(const ReorderBufferTXN *txn)
+{
+	return last_mark(txn, MARK_NEWS) != NULL;
 }
 
 /* Returns NULL for a message that somebody else has emitted. */

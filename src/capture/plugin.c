@@ -289,6 +289,11 @@ on_commit(LogicalDecodingContext *context, ReorderBufferTXN *txn, XLogRecPtr com
 {
 	Stream *stream = txn->output_plugin_private;
 
+	if (marks_have_news(txn))
+	{
+		await_visible(txn);
+		channel_send((Message){.kind = MESSAGE_NEWS}, (Bytes){0}, (Bytes){0}, false);
+	}
 	if (stream != NULL)
 	{
 		Position position;

@@ -185,6 +185,8 @@ CREATE TABLE replicate.subscription_state (
     expired_at  timestamptz,
     -- Why it has started over by itself, until it is ready again
     mend_cause  text,
+    -- The skipped_at of the skips that the subscriber may have a note of
+    noted_skips timestamptz[] NOT NULL DEFAULT '{}',
     -- The subscriber's major version when it was last reached, as in 150000
     server_version int,
     validated_at timestamptz NOT NULL DEFAULT now(),

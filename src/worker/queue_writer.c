@@ -77,6 +77,10 @@ store_message(QueueWriter *writer, const Message *message, Bytes body)
 		case MESSAGE_WATERMARK:
 			writer_store_watermark(writer, message->lsn);
 			break;
+		case MESSAGE_NEWS:
+			registry_wake(WORKER_MANAGER);
+			registry_wake(WORKER_AGENT);
+			break;
 		case MESSAGE_PROGRESS:
 			break;
 	}

@@ -74,16 +74,10 @@ copy_postgres()
 	touch "$root/complete"
 }
 
-# Leaves the private installation first on PATH, and $run as the current folder.
-enter_sandbox()
+# install_copy PG_CONFIG: installs the extension into a private copy, and sets $bindir to that one's.
+install_copy()
 {
-	local home name
-
-	want_postgres
-	install_missing
-	PG_CONFIG=$(realpath -s "$(command -v "$PG_CONFIG")")
-	umask 022
-	claim_work_dir
+	local PG_CONFIG=$1 home
 
 	home=$work/pg-$(checksum "$checkout" "$("$PG_CONFIG" --version --bindir --configure)")
 	[[ -e $home/root/complete ]] || copy_postgres "$home/root"
@@ -92,7 +86,21 @@ enter_sandbox()
 	make -s -j"$(nproc)" -C "$home/build" -f "$work/source/Makefile" install \
 		PG_CONFIG="$PG_CONFIG" DESTDIR="$home/root" with_llvm=no
 	chmod -R a+rX "$home/root"
-	PATH=$home/root$("$PG_CONFIG" --bindir):$PATH
+	bindir=$home/root$("$PG_CONFIG" --bindir)
+}
+
+# Leaves the private installation first on PATH, and $run as the current folder.
+enter_sandbox()
+{
+	local name
+
+	want_postgres
+	install_missing
+	PG_CONFIG=$(realpath -s "$(command -v "$PG_CONFIG")")
+	umask 022
+	claim_work_dir
+	install_copy "$PG_CONFIG"
+	PATH=$bindir:$PATH
 
 	# Nothing may lead a client to the user's own cluster, or depend on the user's locale.
 	for name in $(compgen -e); do

@@ -5,7 +5,7 @@
 #   JOBS            TAP tests to run at once; by default, 2
 #   REPLICATE_SEED  the seed of the randomized tests; each logs the one it used
 #   REPLICATE_OTHER_PG_CONFIG
-#                   another major version, for the subscriber of the test across versions
+#                   another major version, for the tests across versions
 
 source "$(dirname "$0")/sandbox.sh"
 
@@ -62,6 +62,12 @@ want postgresql-server-dev-MAJOR tap_modules
 enter_sandbox
 PG_REGRESS=$(dirname "$("$PG_CONFIG" --pgxs)")/../test/regress/pg_regress
 export PG_REGRESS
+
+# Unlike a subscriber, a distributor needs the extension.
+if [[ -n ${REPLICATE_OTHER_PG_CONFIG:-} && ${tap[*]} == *_distributor_versions.pl* ]]; then
+	install_copy "$REPLICATE_OTHER_PG_CONFIG"
+	export REPLICATE_OTHER_INSTALL=${bindir%/*}
+fi
 
 status=0
 ((${#regress[@]} == 0)) || run_regress "${regress[@]}" || status=1

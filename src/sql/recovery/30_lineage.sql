@@ -42,30 +42,40 @@ BEGIN ATOMIC
      WHERE NOT EXISTS (SELECT FROM replicate.server_runs WHERE started_at = pg_postmaster_start_time());
 END;
 
+-- Of a remote publisher, those that its queue is known to fit.
+CREATE FUNCTION replicate.runs_of(publisher int) RETURNS SETOF replicate.server_runs
+LANGUAGE sql STABLE
+BEGIN ATOMIC
+    SELECT * FROM replicate.server_runs WHERE publisher = 0
+    UNION ALL
+    SELECT r.* FROM replicate.publisher_state s, jsonb_populate_recordset(NULL::replicate.server_runs, s.lineage) r
+     WHERE s.id = publisher;
+END;
+
 CREATE FUNCTION replicate.lineage(publisher int DEFAULT 0) RETURNS jsonb
 LANGUAGE sql STABLE SET timezone = 'UTC'
-RETURN coalesce((SELECT lineage FROM replicate.publisher_state WHERE id = publisher),
-                (SELECT jsonb_agg(r ORDER BY id)
-                   FROM (SELECT * FROM replicate.server_runs ORDER BY id DESC LIMIT 10) r), '[]');
+RETURN (SELECT coalesce(jsonb_agg(r ORDER BY id), '[]')
+          FROM (SELECT * FROM replicate.runs_of(publisher) ORDER BY id DESC LIMIT 10) r);
 
 -- The last run that we share with a lineage, and the next on either side.  No row if none is shared.
 CREATE FUNCTION replicate.find_fork(
-    lineage jsonb, OUT shared replicate.server_runs, OUT ours replicate.server_runs,
+    lineage jsonb, publisher int DEFAULT 0, OUT shared replicate.server_runs, OUT ours replicate.server_runs,
     OUT theirs replicate.server_runs)
 RETURNS SETOF record
 LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
-    SELECT r, (SELECT n FROM replicate.server_runs n WHERE n.id > r.id ORDER BY n.id LIMIT 1),
+    SELECT r, (SELECT n FROM replicate.runs_of(publisher) n WHERE n.id > r.id ORDER BY n.id LIMIT 1),
            (SELECT jsonb_populate_record(NULL::replicate.server_runs, lineage -> ordinal::int))
       FROM jsonb_array_elements(lineage) WITH ORDINALITY t(run, ordinal)
-      JOIN replicate.server_runs r ON r.started_at = (run ->> 'started_at')::timestamptz
+      JOIN replicate.runs_of(publisher) r ON r.started_at = (run ->> 'started_at')::timestamptz
      ORDER BY r.id DESC LIMIT 1
 $$;
 
--- Up to where a lineage's WAL is ours.
-CREATE FUNCTION replicate.shared_until(lineage jsonb) RETURNS pg_lsn
+-- Up to where a lineage's WAL is ours, or that of a remote publisher's queue.
+CREATE FUNCTION replicate.shared_until(lineage jsonb, publisher int DEFAULT 0) RETURNS pg_lsn
 LANGUAGE sql
-RETURN (SELECT least((ours).start_lsn, (theirs).start_lsn, pg_current_wal_insert_lsn())
-          FROM replicate.find_fork(lineage));
+RETURN (SELECT least((ours).start_lsn, (theirs).start_lsn,
+                     CASE publisher WHEN 0 THEN pg_current_wal_insert_lsn() ELSE 'FFFFFFFF/FFFFFFFF' END)
+          FROM replicate.find_fork(lineage, publisher));
 
 -- The next agent takes a new position, and mends the subscriber by difference.
 CREATE FUNCTION replicate.start_over(subscription int, cause text) RETURNS void
