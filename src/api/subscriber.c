@@ -9,6 +9,7 @@
 
 #include "api/api.h"
 #include "apply/position.h"
+#include "apply/share.h"
 #include "sync/cut.h"
 #include "sync/initialize.h"
 #include "sync/locks.h"
@@ -101,17 +102,20 @@ replicate_check_subscription(PG_FUNCTION_ARGS)
 	return end_visit(caller, address);
 }
 
-/* Returns the subscriber's position, after ending what a halted agent has left running there. */
+/* Returns how far the subscriber has any changes, after ending what a halted agent has left
+ * running. */
 Datum
 replicate_ask_position(PG_FUNCTION_ARGS)
 {
 	MemoryContext caller = begin_visit();
 	Destination *destination;
 	XLogRecPtr lsn;
+	XLogRecPtr shares_end;
 
 	destination = destination_connect(subscription_load(PG_GETARG_INT32(0)));
 	position_claim(destination);
 	lsn = position_load(destination, false) ? destination->position.lsn : InvalidXLogRecPtr;
+	shares_end = share_find_end(destination);
 	end_visit(caller, "");
-	PG_RETURN_LSN(lsn);
+	PG_RETURN_LSN(Max(lsn, shares_end));
 }

@@ -13,22 +13,27 @@
  */
 #include "postgres.h"
 
-#include "apply/backup.h"
-#include "apply/migration.h"
 #include "miscadmin.h"
 #include "utils/memutils.h"
 
 #include "apply/applier.h"
+#include "apply/backup.h"
 #include "apply/foresight.h"
 #include "apply/meter.h"
+#include "apply/migration.h"
 #include "apply/position.h"
 #include "apply/repair.h"
+#include "apply/share.h"
 #include "apply/sources.h"
+#include "apply/streams.h"
 #include "conflict/exchange.h"
 #include "queue/reader.h"
 
 #define STRIDE_SHRINK_FACTOR 4
 #define STRIDE_GROWTH_FACTOR 2
+
+/* A smaller batch is not worth the round trips of several streams. */
+#define SMALLEST_DIVIDED_SIZE ((int64) 128 * 1024)
 
 Applier *
 applier_create(Destination *destination)
@@ -36,6 +41,7 @@ applier_create(Destination *destination)
 	Applier *applier = MemoryContextAllocZero(destination->context, sizeof(Applier));
 
 	exchange_begin_delivery(destination);
+	share_load_all(destination);
 	applier->destination = destination;
 	applier->reader.destination = destination;
 	applier->reader.lsn = destination->position.lsn;
@@ -92,11 +98,38 @@ await_backup_of_loans(const Destination *destination)
 }
 
 static void
+end_division(Applier *applier)
+{
+	MemoryContextDelete(applier->division->context);
+	applier->division = NULL;
+}
+
+static void
+commit_shares(Applier *applier, const Position *end)
+{
+	Destination *destination = applier->destination;
+
+	if (applier->division != NULL)
+	{
+		destination_finish_or_raise(destination);
+		sources_follow(destination);
+		streams_commit(destination, applier->division, end->lsn);
+		end_division(applier);
+	}
+	else if (!XLogRecPtrIsInvalid(destination->shares_end) && end->lsn >= destination->shares_end)
+	{
+		share_forget_all(destination);
+		destination->shares_end = InvalidXLogRecPtr;
+	}
+}
+
+static void
 send_commit(Applier *applier, const Position *end)
 {
 	applier_check_keys(applier, end);
 	exchange_finish(applier->destination);
 	await_backup_of_loans(applier->destination);
+	commit_shares(applier, end);
 	destination_send_commit(applier->destination);
 	applier->committing = *end;
 }
@@ -269,19 +302,30 @@ end_of(const Batch *batch)
 	return &batch->transactions[batch->ntransactions - 1].position;
 }
 
-/* Takes back a transaction that was applied early.  Nothing may be in flight. */
+/* Takes back a staged transaction that was applied early, or divided.  Nothing may be in flight. */
 static void
-abandon_early(Applier *applier)
+take_back(Applier *applier)
 {
-	if (applier->began_early)
+	if (applier->division != NULL)
+	{
+		streams_roll_back(applier->destination);
+		end_division(applier);
+	}
+	else if (applier->began_early)
 		destination_roll_back(applier->destination, NULL);
 	destination_finish_or_raise(applier->destination);
 	applier->began_early = false;
-	applier->reader.lsn = applier->destination->position.lsn;
 	list_free(applier->unchecked);
 	applier->unchecked = NIL;
-	batch_abandon_early(&applier->reader);
+	batch_rewind(&applier->reader);
 	meter_begin(InvalidXLogRecPtr, 0);
+}
+
+static void
+give_up_dividing(Applier *applier)
+{
+	applier->undivided = applier->reader.manifest.stream;
+	take_back(applier);
 }
 
 static void
@@ -297,7 +341,7 @@ complete_part(Applier *applier, const Batch *batch)
 		/* It may only be that another transaction comes first. */
 		if (batch->is_early)
 		{
-			abandon_early(applier);
+			take_back(applier);
 			return;
 		}
 		destination_roll_back(destination, "part");
@@ -310,6 +354,25 @@ complete_part(Applier *applier, const Batch *batch)
 		pipeline_run(destination->remote, "RELEASE part", NO_PARAMETERS, NULL);
 }
 
+static void
+complete_divided(Applier *applier, const Batch *batch)
+{
+	if (streams_succeed(applier->destination))
+	{
+		note_unchecked(applier, batch->changes, batch->is_part ? batch->nchanges : 0);
+		if (!batch->is_part || batch->is_last_part)
+			send_commit(applier, end_of(batch));
+	}
+	else if (batch->is_part)
+		give_up_dividing(applier);
+	else
+	{
+		streams_roll_back(applier->destination);
+		end_division(applier);
+		apply_transactions_apart(applier, batch);
+	}
+}
+
 /* Waits for the batch in flight, but not for the statement that ends it. */
 static void
 complete_batch(Applier *applier)
@@ -320,7 +383,9 @@ complete_batch(Applier *applier)
 	if (batch == NULL)
 		return;
 	caller = MemoryContextSwitchTo(batch->context);
-	if (batch->is_part)
+	if (batch->division != NULL)
+		complete_divided(applier, batch);
+	else if (batch->is_part)
 		complete_part(applier, batch);
 	else if (succeed_or_roll_back(applier))
 		send_commit(applier, end_of(batch));
@@ -354,42 +419,97 @@ make_way(Applier *applier, const Batch *next)
 	Remote *remote = applier->destination->remote;
 
 	complete_batch(applier);
-	if (is_committing(applier) && pipeline_is_long(remote) && !next->is_early)
+	if (is_committing(applier) && pipeline_is_long(remote) && !next->is_early &&
+		next->division == NULL)
 		pipeline_hurry(remote);
 	else if (is_committing(applier))
 		await_all(applier);
 }
 
+static bool
+continues_transaction(const Batch *batch)
+{
+	return batch->is_part && !batch->is_first_part;
+}
+
+/* The subscriber has room for the shares of one division. */
+static bool
+is_worth_dividing(const Applier *applier, const Batch *batch)
+{
+	return applier->uses_streams && !applier->destination->is_holding &&
+		   XLogRecPtrIsInvalid(applier->destination->shares_end) &&
+		   (batch->is_part ? applier->reader.manifest.stream != applier->undivided
+						   : batch->size >= SMALLEST_DIVIDED_SIZE && batch->nchanges > 1);
+}
+
 static void
-fold_batch(Batch *batch)
+divide(const Applier *applier, Batch *batch)
+{
+	Division *division = NULL;
+
+	if (continues_transaction(batch))
+		division = applier->division;
+	else if (is_worth_dividing(applier, batch))
+		division = division_create(applier->destination->subscription->streams);
+	if (division != NULL)
+		batch->shares = division_fold(division, batch->changes, batch->nchanges);
+	if (batch->shares == NIL)
+		return;
+	batch->division = division;
+	if (!batch->is_part)
+		linitial(batch->shares) =
+			list_concat(linitial(batch->shares), fold_duplicate_checks(linitial(batch->shares)));
+}
+
+static void
+fold_batch(const Applier *applier, Batch *batch)
 {
 	bool began = catalog_begin();
 
-	if (batch->is_part)
-		batch->commands = fold_changes(batch->changes, batch->nchanges);
-	else
-		batch->commands = fold_transactions(batch, 0, batch->ntransactions);
+	divide(applier, batch);
+	if (batch->division == NULL)
+		batch->commands = batch->is_part ? fold_changes(batch->changes, batch->nchanges)
+										 : fold_transactions(batch, 0, batch->ntransactions);
 	catalog_end(began);
+}
+
+static void
+begin_batch(Applier *applier, const Batch *batch)
+{
+	Destination *destination = applier->destination;
+
+	/* Other streams' rows will commit before anything that this transaction says of them. */
+	if (batch->division != NULL)
+		sources_follow(destination);
+	meter_begin(batch->is_early ? InvalidXLogRecPtr : end_of(batch)->lsn,
+				batch->is_part ? applier->reader.manifest.stream : 0);
+	applier_begin(applier, batch->is_early ? &destination->position : end_of(batch));
+	if (batch->division == NULL)
+		return;
+	applier->division = batch->division;
+	MemoryContextSetParent(batch->division->context, destination->context);
+	streams_begin(destination);
 }
 
 static void
 send_batch(Applier *applier, Batch *batch)
 {
-	Remote *remote = applier->destination->remote;
+	Destination *destination = applier->destination;
 
-	if (!batch->is_part || batch->is_first_part)
-	{
-		meter_begin(batch->is_early ? InvalidXLogRecPtr : end_of(batch)->lsn,
-					batch->is_part ? applier->reader.manifest.stream : 0);
-		applier_begin(applier, batch->is_early ? &applier->destination->position : end_of(batch));
-	}
+	if (!continues_transaction(batch))
+		begin_batch(applier, batch);
 	else if (applier->began_early && !batch->is_early)
-		position_move(applier->destination, &applier->destination->position, end_of(batch));
+		position_move(destination, &destination->position, end_of(batch));
 	applier->began_early = batch->is_early;
-	if (batch->is_part)
-		pipeline_run(remote, "SAVEPOINT part", NO_PARAMETERS, NULL);
-	command_send_all(applier->destination, batch->commands);
-	pipeline_dispatch(remote);
+	if (batch->division != NULL)
+		streams_send(destination, batch->shares);
+	else
+	{
+		if (batch->is_part)
+			pipeline_run(destination->remote, "SAVEPOINT part", NO_PARAMETERS, NULL);
+		command_send_all(destination, batch->commands);
+		pipeline_dispatch(destination->remote);
+	}
 	confirm_commit(applier);
 	applier->in_flight = batch;
 }
@@ -438,7 +558,7 @@ applier_step(Applier *applier, const QueueExtent *extent)
 {
 	MemoryContext caller = CurrentMemoryContext;
 	BatchReader *reader = &applier->reader;
-	int64 abandoned = reader->abandoned_stream;
+	uint64 rewinds = reader->rewinds;
 	Batch *batch;
 	XLogRecPtr record_lsn;
 	bool is_empty;
@@ -453,21 +573,23 @@ applier_step(Applier *applier, const QueueExtent *extent)
 	if (!batch_follow_early(reader, extent))
 	{
 		applier_settle(applier);
-		abandon_early(applier);
+		take_back(applier);
 		return true;
 	}
 	batch = batch_read(reader, extent);
 	if (batch == NULL)
 	{
 		applier_settle(applier);
-		return reader->abandoned_stream != abandoned;
+		return reader->rewinds != rewinds;
 	}
 	is_empty = batch->ntransactions == 0;
 	if (!is_empty)
 	{
 		MemoryContextSwitchTo(batch->context);
-		fold_batch(batch);
+		fold_batch(applier, batch);
 		make_way(applier, batch);
+		if (applier->division != NULL && batch->division == NULL)
+			give_up_dividing(applier);
 		MemoryContextSwitchTo(caller);
 	}
 	/* What may stop the subscription waits for its turn, and its LSN. */
@@ -475,9 +597,9 @@ applier_step(Applier *applier, const QueueExtent *extent)
 		(batch->obstacle != NULL || batch->new_shapes != NIL || batch->ends_at_record))
 	{
 		applier_settle(applier);
-		abandon_early(applier);
+		take_back(applier);
 	}
-	if (reader->abandoned_stream != abandoned)
+	if (reader->rewinds != rewinds)
 	{
 		MemoryContextDelete(batch->context);
 		return true;
@@ -495,6 +617,10 @@ applier_step(Applier *applier, const QueueExtent *extent)
 		resolve_shapes(applier, batch->new_shapes, batch->blocked_lsn);
 	if (is_empty)
 		MemoryContextDelete(batch->context);
+
+	/* A divided transaction can still be taken back, so nothing is read past it. */
+	if (applier->in_flight != NULL && applier->in_flight->is_last_part && applier->division != NULL)
+		applier_settle(applier);
 	if (!XLogRecPtrIsInvalid(record_lsn))
 	{
 		applier_settle(applier);

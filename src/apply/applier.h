@@ -15,7 +15,10 @@ typedef struct Applier
 	bool began_early;	 /* its open transaction has not moved the position yet */
 	Position committing; /* of a commit whose answer has not been read; else zero */
 	List *unchecked;	 /* targets whose deferrable keys must be checked before the commit */
-	uint64 migrations;	 /* counts the transactions with DDL or calls */
+	bool uses_streams;
+	Division *division; /* of the open transaction, if that has several streams */
+	int64 undivided;	/* the staged transaction that has failed over several */
+	uint64 migrations;	/* counts the transactions with DDL or calls */
 } Applier;
 
 extern Applier *applier_create(Destination *destination);

@@ -18,6 +18,7 @@
 #include "apply/admit.h"
 #include "apply/backup.h"
 #include "apply/batch.h"
+#include "apply/share.h"
 #include "queue/reader.h"
 #include "queue/scan.h"
 #include "task.h"
@@ -45,7 +46,6 @@ typedef struct BatchBuilder
 	Batch *batch;
 	StringInfoData changes;
 	StringInfoData transactions;
-	int64 size;
 	TimestampTz now;
 	bool is_wanted; /* the subscriber takes a table of the current transaction */
 } BatchBuilder;
@@ -135,7 +135,9 @@ add_change(BatchBuilder *builder, const RoutedFrame *routed, FrameChange *source
 	batch->obstacle = admit_obstacle(change.target, source->operation);
 	if (unlikely(batch->obstacle != NULL))
 		batch->blocked_lsn = transaction->lsn;
-	else if (admit_change(routed->destination, route, source, transaction->lsn, &change))
+	else if (admit_change(routed->destination, route, source, transaction->lsn, &change) &&
+			 (likely(route->shares == NIL) ||
+			  !share_is_applied(routed->destination, &change, transaction->lsn)))
 	{
 		bytes_put(&builder->changes, &change, sizeof(change));
 		batch->nchanges++;
@@ -177,7 +179,7 @@ size_limit(const BatchReader *reader, int64 size)
 static bool
 is_full(const BatchReader *reader, const BatchBuilder *builder)
 {
-	return builder->size >= size_limit(reader, BATCH_SIZE) ||
+	return builder->batch->size >= size_limit(reader, BATCH_SIZE) ||
 		   builder->batch->nchanges >= BATCH_CHANGES;
 }
 
@@ -193,7 +195,7 @@ read_piece(BatchReader *reader, BatchBuilder *builder)
 	queue_read_piece(reader->manifest.stream, reader->next_piece, &routed.frame);
 	route_frame(reader->destination, &routed);
 	expect_frame(&routed, true);
-	builder->size += routed.frame.records.size;
+	builder->batch->size += routed.frame.records.size;
 	while (frame_next_change(&routed.frame, &routed.frame.records, &change))
 		if (!frame_is_undone(&reader->manifest, ordinal++))
 			add_change(builder, &routed, &change, &reader->staged);
@@ -214,7 +216,7 @@ read_part(BatchReader *reader, BatchBuilder *builder)
 	int first_piece = reader->next_piece;
 
 	while (reader->next_piece < reader->manifest.pieces &&
-		   builder->size < size_limit(reader, PART_SIZE))
+		   builder->batch->size < size_limit(reader, PART_SIZE))
 		if (!read_piece(reader, builder))
 			break;
 	if (reader->next_piece == first_piece && (is_blocked(batch) || !reader->owes_last_part))
@@ -289,7 +291,7 @@ read_transactions(BatchReader *reader, BatchBuilder *builder, RoutedFrame *route
 
 	route_frame(reader->destination, routed);
 	expect_frame(routed, false);
-	builder->size += routed->frame.records.size;
+	builder->batch->size += routed->frame.records.size;
 	while (frame_next_transaction(&routed->frame, &transaction))
 	{
 		int first_change = builder->batch->nchanges;
@@ -343,7 +345,7 @@ batch_follow_early(BatchReader *reader, const QueueExtent *extent)
 	{
 		if (extent->early_stream == 0 || extent->early_stream == reader->abandoned_stream ||
 			extent->early_stream == reader->manifest.stream || reader->lsn < extent->head ||
-			has_part_to_read(reader))
+			has_part_to_read(reader) || reader->lsn < reader->destination->shares_end)
 			return true;
 		reader->is_early = true;
 		reader->staged = (Position){.lsn = PG_UINT64_MAX};
@@ -365,13 +367,16 @@ batch_follow_early(BatchReader *reader, const QueueExtent *extent)
 	return true;
 }
 
-/* The transaction will be read from its start when its turn comes. */
+/* Goes back to the subscriber's position.  The staged transaction is read anew when its turn comes.
+ */
 void
-batch_abandon_early(BatchReader *reader)
+batch_rewind(BatchReader *reader)
 {
+	reader->lsn = reader->destination->position.lsn;
 	reader->abandoned_stream = reader->manifest.stream;
 	reader->is_early = reader->owes_last_part = false;
 	reader->next_piece = reader->manifest.pieces = 0;
+	reader->rewinds++;
 }
 
 static void

@@ -5,7 +5,7 @@
 #ifndef REPLICATE_BATCH_H
 #define REPLICATE_BATCH_H
 
-#include "apply/fold.h"
+#include "apply/division.h"
 #include "queue/store.h"
 
 typedef struct BatchTransaction
@@ -20,6 +20,7 @@ typedef struct Batch
 	MemoryContext context;
 	Change *changes;
 	int nchanges;
+	int64 size; /* of its frames */
 	BatchTransaction *transactions;
 	int ntransactions;
 	bool is_part;
@@ -32,6 +33,8 @@ typedef struct Batch
 	bool ends_at_record;	/* the next transaction has DDL or a call */
 	XLogRecPtr blocked_lsn; /* the transaction with the new shapes, obstacle or record */
 	List *commands;
+	Division *division; /* if it goes over several streams */
+	List *shares;		/* the commands of each */
 } Batch;
 
 typedef struct BatchReader
@@ -55,11 +58,12 @@ typedef struct BatchReader
 	bool is_early;		 /* its commit is not queued yet */
 	bool owes_last_part; /* it was, and has to be ended even if no piece is left */
 	int64 abandoned_stream;
+	uint64 rewinds;
 } BatchReader;
 
 extern Batch *batch_read(BatchReader *reader, const QueueExtent *extent);
 extern bool batch_follow_early(BatchReader *reader, const QueueExtent *extent);
-extern void batch_abandon_early(BatchReader *reader);
+extern void batch_rewind(BatchReader *reader);
 extern bool batch_is_between_transactions(const BatchReader *reader);
 
 static inline int

@@ -20,7 +20,7 @@
 /* Each set of unchanged large columns needs a statement of its own, and there can be very many. */
 #define MOST_STATEMENTS 500
 
-#define INSERT_SLICE_SIZE ((int64) 256 * 1024)
+#define SLICE_SIZE (256 * 1024)
 
 /* A partitioned table with a foreign key must be truncated along with its partitions. */
 static const char truncate_block[] =
@@ -296,13 +296,19 @@ command_begin_copy(Destination *destination, const Statement *statement, bool fr
 	return pipeline_begin_copy(destination->remote, sql, tag);
 }
 
-static void
-send_copy(Destination *destination, const Command *command)
+static bool
+send_copy_slice(Destination *destination, Command *command)
 {
-	if (!command_begin_copy(destination, command->statement, false, command))
-		return;
-	pipeline_put_copy(destination->remote, command->copy_data);
+	int size = Min(command->copy_data.size - command->sent, SLICE_SIZE);
+
+	if (command->sent == 0 && !command_begin_copy(destination, command->statement, false, command))
+		return false;
+	pipeline_put_copy(destination->remote, (Bytes){command->copy_data.data + command->sent, size});
+	command->sent += size;
+	if (command->sent < command->copy_data.size)
+		return true;
 	pipeline_end_copy(destination->remote);
+	return false;
 }
 
 static void
@@ -334,43 +340,49 @@ send_statement(Destination *destination, const Command *command, Arguments argum
 		set_search_path(destination, "pg_catalog, pg_temp");
 }
 
-static void
-send_inserts(Destination *destination, const Command *command)
+static bool
+send_insert_slice(Destination *destination, Command *command)
 {
 	const NetRow *rows = (NetRow *) command->rows.data;
-	int count = command_count(command);
+	int first = command->sent;
 	MemoryContext context =
 		AllocSetContextCreate(CurrentMemoryContext, "slice", ALLOCSET_DEFAULT_SIZES);
+	MemoryContext caller = MemoryContextSwitchTo(context);
+	Arguments arguments;
 
-	for (int first = 0, end = 0; first < count; first = end)
-	{
-		MemoryContext caller = MemoryContextSwitchTo(context);
-		Arguments arguments;
-
-		for (int64 size = 0; end < count && size < INSERT_SLICE_SIZE; end++)
-			size += row_size(rows[end].latest);
-		arguments = encode_arrays(command->statement, rows + first, end - first);
-		MemoryContextSwitchTo(caller);
-		send_statement(destination, command, arguments);
-		MemoryContextReset(context);
-		if (end < count)
-			pipeline_flush(destination->remote);
-	}
+	for (int64 size = 0; command->sent < command_count(command) && size < (int64) SLICE_SIZE;)
+		size += row_size(rows[command->sent++].latest);
+	arguments = encode_arrays(command->statement, rows + first, command->sent - first);
+	MemoryContextSwitchTo(caller);
+	send_statement(destination, command, arguments);
 	MemoryContextDelete(context);
+	return command->sent < command_count(command);
 }
 
-/* The caller has checked the target. */
-void
-command_send(Destination *destination, Command *command)
+/* Says whether more slices follow.  The caller has checked the target. */
+bool
+command_send_slice(Destination *destination, Command *command)
 {
+	bool has_more = false;
+
 	if (command->statement == NULL)
 		send_truncate(destination, command);
 	else if (command->statement->form.kind == STATEMENT_COPY)
-		send_copy(destination, command);
+		has_more = send_copy_slice(destination, command);
 	else if (command->statement->form.kind == STATEMENT_INSERT)
-		send_inserts(destination, command);
+		has_more = send_insert_slice(destination, command);
 	else
 		send_statement(destination, command, command->arguments);
+	if (!has_more)
+		command->sent = 0;
+	return has_more;
+}
+
+void
+command_send(Destination *destination, Command *command)
+{
+	while (command_send_slice(destination, command))
+		pipeline_flush(destination->remote);
 }
 
 static List *
@@ -382,20 +394,14 @@ add_target(List *targets, Target *target, uint64 serial)
 	return lappend(targets, target);
 }
 
-/* Needs a transaction block. */
-void
-command_send_all(Destination *destination, const List *commands)
+List *
+command_targets(const List *commands)
 {
 	static uint64 serial = 0;
 	List *targets = NIL;
 	ListCell *cell;
 	ListCell *truncated;
 
-	if (exchange_delivers(destination))
-	{
-		exchange_send(destination, commands);
-		return;
-	}
 	serial++;
 	foreach(cell, commands)
 	{
@@ -406,10 +412,35 @@ command_send_all(Destination *destination, const List *commands)
 		foreach(truncated, command->truncated)
 			targets = add_target(targets, lfirst(truncated), serial);
 	}
+	return targets;
+}
+
+/* Sends what must precede their commands in a transaction. */
+void
+command_check_targets(Destination *destination, const List *targets)
+{
+	ListCell *cell;
+
 	foreach(cell, targets)
 		destination->is_worn |=
 			list_length(((Target *) lfirst(cell))->statements) > MOST_STATEMENTS;
 	destination_check_targets(destination, targets);
+}
+
+/* Needs a transaction block. */
+void
+command_send_all(Destination *destination, const List *commands)
+{
+	List *targets;
+	ListCell *cell;
+
+	if (exchange_delivers(destination))
+	{
+		exchange_send(destination, commands);
+		return;
+	}
+	targets = command_targets(commands);
+	command_check_targets(destination, targets);
 	sequences_follow(destination, targets);
 	foreach(cell, commands)
 		command_send(destination, lfirst(cell));

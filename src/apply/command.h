@@ -26,11 +26,16 @@ typedef struct Command
 	int64 expected_rows;
 	Arguments arguments;
 	Bytes copy_data;
+
+	int sent; /* rows of an INSERT or bytes of a COPY, while it is sent in slices */
 } Command;
 
 extern Command *command_create(Statement *statement);
 extern Command *command_for_row(Statement *statement, Row origin, Row latest);
 extern void command_encode(Command *command);
+extern List *command_targets(const List *commands);
+extern void command_check_targets(Destination *destination, const List *targets);
+extern bool command_send_slice(Destination *destination, Command *command);
 extern void command_send(Destination *destination, Command *command);
 extern void command_send_all(Destination *destination, const List *commands);
 extern RemoteRows *command_query(Destination *destination, Command *command);

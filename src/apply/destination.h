@@ -20,6 +20,7 @@ typedef struct Route
 	bool may_have_kept_rows;
 	bool kept_rows;	 /* through the last DDL that changed their values, so they are updated */
 	List *sequences; /* those that feed the table */
+	List *shares;	 /* see share.c */
 	bool repairs_conflicts;
 	int64 rows_restored; /* by repairs in this session */
 	int64 rows_replaced;
@@ -42,10 +43,12 @@ typedef struct Destination
 	Remote *remote;
 	Subscription *subscription;
 	struct Destination *companion; /* a second session, while existing rows are compared */
+	struct Destination *sessions[MOST_STREAMS]; /* of the further streams */
 	HTAB *routes;
 	Position position;	   /* as committed there */
 	XLogRecPtr schema_lsn; /* its first copy reflects all DDL up to here; invalid before that */
 	XLogRecPtr takes_calls_after; /* it gets the rows of earlier ones */
+	XLogRecPtr shares_end;		  /* if valid, it has a part of the transactions up to here */
 	XLogRecPtr held_from;		  /* the position that has really been committed, while holding */
 	struct Sequences *sequences;  /* NULL if this session does not follow them */
 	struct Sources *sources;	  /* NULL unless this session has claimed the position */

@@ -36,6 +36,7 @@ lineage_is_ours(Destination *destination)
 	RemoteRows *sent = remote_query(
 		destination->remote,
 		"SELECT lineage, greatest(lsn, schema_lsn,"
+		" (SELECT max(lsn) FROM replicate.subscriber_shares WHERE token = $1),"
 		" (SELECT max(cut_lsn) FROM replicate.subscriber_tables WHERE token = $1)) AS lsn"
 		" FROM replicate.subscriber_positions WHERE token = $1",
 		PARAMETERS(destination->subscription->token));

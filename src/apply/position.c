@@ -14,17 +14,15 @@
 #include "utils/timestamp.h"
 
 #include "apply/position.h"
+#include "apply/share.h"
 #include "apply/sources.h"
 #include "publisher/wal.h"
 
 #define SUBSCRIBER_FORMAT "1"
 
-/* The first half of our advisory lock keys; the second is a hash of the token, or zero. */
-#define LOCK_CLASS "1919250540"
-
 static const char create_tables[] =
 	"DO $$ BEGIN"
-	" PERFORM pg_advisory_xact_lock(" LOCK_CLASS ", 0);"
+	" PERFORM pg_advisory_xact_lock(" POSITION_LOCK_CLASS ", 0);"
 	" IF to_regnamespace('replicate') IS NULL THEN CREATE SCHEMA replicate; END IF;"
 	" CREATE TABLE IF NOT EXISTS replicate.subscriber_positions (token uuid PRIMARY KEY,"
 	"  subscription text NOT NULL, format int NOT NULL, epoch bigint NOT NULL,"
@@ -35,6 +33,9 @@ static const char create_tables[] =
 	" article bigint, target text NOT NULL, parameters text, cut_lsn pg_lsn, cut_snapshot pg_snapshot,"
 	" has_loan boolean NOT NULL DEFAULT false, has_left boolean NOT NULL DEFAULT false,"
 	"  PRIMARY KEY (token, relid));"
+	" CREATE TABLE IF NOT EXISTS replicate.subscriber_shares (token uuid, lsn pg_lsn NOT NULL,"
+	"  stream int, streams int NOT NULL, split_tables oid[] NOT NULL, whole_tables oid[] NOT NULL,"
+	"  PRIMARY KEY (token, stream));"
 	" CREATE TABLE IF NOT EXISTS replicate.subscriber_sources (token uuid PRIMARY KEY,"
 	"  subscription text NOT NULL, node text NOT NULL, label text NOT NULL, upstream jsonb);"
 	" CREATE TABLE IF NOT EXISTS replicate.subscriber_commands (id uuid PRIMARY KEY,"
@@ -52,11 +53,11 @@ static const char create_tables[] =
 
 /* We run the statements that are stored there, so their owner must be able to do what we can. */
 static const char inspect_tables[] =
-	"SELECT count(c.oid) = 6 AS complete, min(o::regrole::text) AS stranger,"
+	"SELECT count(c.oid) = 7 AS complete, min(o::regrole::text) AS stranger,"
 	" bool_or(relname = 'subscriber_positions') AS has_positions"
 	" FROM pg_namespace n LEFT JOIN pg_class c ON relnamespace = n.oid AND relname IN"
 	" ('subscriber_positions', 'subscriber_tables', 'subscriber_steps', 'subscriber_conflicts',"
-	" 'subscriber_commands', 'subscriber_sources')"
+	" 'subscriber_commands', 'subscriber_sources', 'subscriber_shares')"
 	" LEFT JOIN LATERAL (SELECT o FROM unnest(ARRAY[nspowner, relowner]) o"
 	"  WHERE NOT pg_has_role(o, current_user, 'MEMBER') LIMIT 1) s ON true"
 	" WHERE nspname = 'replicate'";
@@ -66,7 +67,7 @@ static const char inspect_tables[] =
  */
 static const char inspect_restore[] =
 	"SELECT WHERE (SELECT count(*) FROM pg_constraint WHERE connamespace = to_regnamespace('replicate')"
-	"  AND contype = 'p' AND starts_with(conname, 'subscriber_')) < 6"
+	"  AND contype = 'p' AND starts_with(conname, 'subscriber_')) < 7"
 	" OR $1 AND EXISTS (SELECT FROM pg_stat_activity WHERE datname = current_database()"
 	"  AND application_name = 'pg_restore')";
 
@@ -74,7 +75,7 @@ static const char inspect_restore[] =
 static const char evict_other_agent[] =
 	"SELECT pg_terminate_backend(pid) FROM pg_locks WHERE locktype = 'advisory' AND granted"
 	" AND database = (SELECT oid FROM pg_database WHERE datname = current_database())"
-	" AND (classid, objid, objsubid) = (" LOCK_CLASS ", hashtext($1)::oid, 2)"
+	" AND (classid, objid, objsubid) = (" POSITION_LOCK_CLASS ", hashtext($1)::oid, 2)"
 	" AND pid <> pg_backend_pid()";
 
 static void
@@ -212,19 +213,20 @@ position_claim(Destination *destination)
 
 	/* A publisher that has been replaced fails here, before it can disturb its successor. */
 	position_load(destination, false);
-	attempt =
-		remote_query(remote, "SELECT pg_try_advisory_lock(" LOCK_CLASS ", hashtext($1)) AS got",
-					 PARAMETERS(token));
+	attempt = remote_query(
+		remote, "SELECT pg_try_advisory_lock(" POSITION_LOCK_CLASS ", hashtext($1)) AS got",
+		PARAMETERS(token));
 	if (!remote_boolean(attempt, 0, "got"))
 	{
 		remote_query(remote, evict_other_agent, PARAMETERS(token));
-		remote_query(remote, "SELECT pg_advisory_lock(" LOCK_CLASS ", hashtext($1))",
+		remote_query(remote, "SELECT pg_advisory_lock(" POSITION_LOCK_CLASS ", hashtext($1))",
 					 PARAMETERS(token));
 	}
 	remote_query(
 		remote,
 		"UPDATE replicate.subscriber_positions SET epoch = $2 WHERE token = $1 AND epoch < $2",
 		PARAMETERS(token, integer_to_text(destination->subscription->epoch)));
+	share_fence(destination);
 	sources_attach(destination);
 }
 
@@ -364,6 +366,7 @@ position_reset(Destination *destination, const Position *start)
 	const Subscription *subscription = destination->subscription;
 
 	destination_begin(destination);
+	share_forget_all(destination);
 	pipeline_run(destination->remote,
 				 "WITH t AS (DELETE FROM replicate.subscriber_tables WHERE token IN ($1, $2))"
 				 " DELETE FROM replicate.subscriber_positions WHERE token IN ($1, $2)",
@@ -679,6 +682,7 @@ position_forget(Remote *remote, const char *token)
 	remote_query(remote,
 				 "WITH t AS (DELETE FROM replicate.subscriber_tables WHERE token = $1),"
 				 " s AS (DELETE FROM replicate.subscriber_steps WHERE token = $1),"
+				 " h AS (DELETE FROM replicate.subscriber_shares WHERE token = $1),"
 				 " u AS (DELETE FROM replicate.subscriber_sources WHERE token = $1)"
 				 " DELETE FROM replicate.subscriber_positions WHERE token = $1",
 				 PARAMETERS(token));

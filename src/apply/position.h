@@ -7,6 +7,9 @@
 
 #include "apply/destination.h"
 
+/* The first half of our advisory lock keys; the second is a hash of the token, or zero. */
+#define POSITION_LOCK_CLASS "1919250540"
+
 extern const char *position_tables_script(void);
 extern bool position_tables_exist(Remote *remote);
 extern void position_claim(Destination *destination);

@@ -27,6 +27,9 @@ static const char table_query[] =
 	" " TARGET_SIGNATURE " AS signature, " TARGET_KEEPS_ORDER " AS keeps_order,"
 	" c.relkind = 'r' AND has_table_privilege(c.oid, 'TRUNCATE') AND NOT c.relhastriggers"
 	"  AS can_freeze,"
+	" c.relkind = 'r' AND (SELECT count(*) = 1 AND bool_and(NOT EXISTS (SELECT FROM pg_collation"
+	"  WHERE oid = ANY (indcollation) AND NOT collisdeterministic)) FROM pg_index"
+	"  WHERE indrelid = c.oid AND (indisunique OR indisexclusion)) AS has_one_exact_index,"
 	" concat_ws(', ', VARIADIC ARRAY(SELECT p FROM unnest('{SELECT,INSERT,UPDATE,DELETE}'::text[]) p"
 	"  WHERE NOT has_table_privilege(c.oid, p))) AS missing_rights,"
 	" relforcerowsecurity, row_security_active(c.oid) AS is_restricted, quote_ident(current_user) AS role,"
@@ -310,6 +313,23 @@ read_keys(Target *target, const RemoteRows *rows)
 		target->keys_adjoin &= target->keys[i] == target->keys[i - 1] + 1;
 }
 
+static bool
+has_bytewise_key(const Target *target)
+{
+	for (int i = 0; i < target->nkeys && target->has_unique_key; i++)
+	{
+		const TargetColumn *column = &target->columns[target->keys[i]];
+		Oid source_type = target->shape->columns[target->keys[i]].binary_type;
+
+		if (!is_plain_type(column->type) ||
+			strcmp(column->equality, "OPERATOR(pg_catalog.=)") != 0 ||
+			(source_type != column->type &&
+			 !(is_integer_type(source_type) && is_integer_type(column->type))))
+			return false;
+	}
+	return target->has_unique_key;
+}
+
 static void
 check_table(const char *name, const RemoteRows *table)
 {
@@ -451,6 +471,7 @@ target_complete(Remote *remote, Target *target, const Description *description)
 		target->smallest_copy += remote_round_trip(remote) * COPIED_ROWS_PER_MICROSECOND;
 	read_columns(target, description->columns);
 	read_keys(target, description->keys);
+	target->can_split = has_bytewise_key(target) && remote_boolean(table, 0, "has_one_exact_index");
 
 	read_owner(target, table, description->needs);
 	find_routines(remote, target);

@@ -50,6 +50,15 @@ typedef struct Routine
 	char *search_path;
 } Routine;
 
+/* Where a table's changes go in a division among streams */
+typedef struct Allotment
+{
+	uint64 division; /* its serial */
+	int stream;
+	bool may_split;
+	int64 changes;
+} Allotment;
+
 typedef struct Target
 {
 	MemoryContext context;
@@ -83,6 +92,7 @@ typedef struct Target
 	bool has_unique_key; /* else rows are matched by their text, and may have duplicates */
 	bool keeps_order;	 /* triggers or rules see every change */
 	bool is_exchanged;	 /* its changes go to the other node's engine, and all of this is unknown */
+	bool can_split;		 /* rows whose keys have different bytes can never collide */
 	bool can_copy;
 	bool can_freeze;
 	int64 smallest_copy; /* in rows */
@@ -91,6 +101,7 @@ typedef struct Target
 	struct Target *other_shape; /* links the table's targets in a ring */
 	uint64 run_serial;			/* of the last run of changes that it was part of */
 	int commands_in_run;
+	Allotment allotment;
 	uint64 send_serial; /* of the last commands that were sent */
 } Target;
 

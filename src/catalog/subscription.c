@@ -199,6 +199,7 @@ subscription_load(int32 id)
 	subscription->trusted_head = rows_lsn(rows, 0, "trusted_head");
 	subscription->trusted_lsn = rows_lsn(rows, 0, "trusted_lsn");
 	subscription->trusted_snapshot = rows_text(rows, 0, "trusted_snapshot");
+	subscription->streams = (int) rows_integer(rows, 0, "streams");
 	subscription->apply_delay = rows_integer(rows, 0, "apply_delay");
 	subscription_take_articles(
 		subscription,

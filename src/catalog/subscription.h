@@ -9,6 +9,9 @@
 
 #include "catalog/query.h"
 
+/* As set_options() allows */
+#define MOST_STREAMS 16
+
 typedef struct Article
 {
 	int64 id;
@@ -57,7 +60,8 @@ typedef struct Subscription
 	bool syncs_with_backup;
 	XLogRecPtr backed_up_lsn; /* as last seen by apply/backup.c */
 	bool is_expired;
-	bool is_rewound;   /* it has stopped, as the subscriber has what this server has lost */
+	bool is_rewound; /* it has stopped, as the subscriber has what this server has lost */
+	int streams;
 	int64 apply_delay; /* in microseconds */
 	int nskips;
 	Skip *skips; /* those that are open, in order */

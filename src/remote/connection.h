@@ -48,6 +48,7 @@ typedef struct Remote
 	RemoteFailure *failure;
 	bool needs_sync;
 	bool is_copying; /* by its last result */
+	int stream;
 	int statements_prepared;
 	List *shared_statements; /* see pipeline_fetch() */
 	RemoteWatcher watcher;

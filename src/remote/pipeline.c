@@ -53,7 +53,7 @@ check_result(Remote *remote, const Awaited *awaited, PGresult *result)
 	if (status != PGRES_COMMAND_OK && status != PGRES_TUPLES_OK)
 	{
 		if (awaited->preparing != NULL)
-			awaited->preparing->name[0] = '\0';
+			awaited->preparing->streams &= ~(1U << remote->stream);
 		if (status != PGRES_PIPELINE_ABORTED)
 			note_failure(remote, remote_failure_of(remote, result), awaited->tag);
 	}
@@ -190,6 +190,14 @@ formats_of(Arguments arguments)
 	return formats;
 }
 
+/* Lets the connection use the statements of another.  Call it before any is prepared. */
+void
+pipeline_set_stream(Remote *remote, int stream)
+{
+	Assert(remote->statements_prepared == 0);
+	remote->stream = stream;
+}
+
 /* Sends a statement that is not worth preparing, with text parameters. */
 void
 pipeline_run(Remote *remote, const char *sql, int nparameters, const char *const *parameters,
@@ -206,12 +214,16 @@ void
 pipeline_execute(Remote *remote, Prepared *statement, Arguments arguments, int64 expected_rows,
 				 const void *tag)
 {
+	static uint64 last_name = 0;
 	PGconn *connection = remote->connection;
 
 	enter_pipeline_mode(remote);
 	if (statement->name[0] == '\0')
+		snprintf(statement->name, sizeof(statement->name), "s" UINT64_FORMAT, ++last_name);
+	if ((statement->streams & 1U << remote->stream) == 0)
 	{
-		snprintf(statement->name, sizeof(statement->name), "s%d", ++remote->statements_prepared);
+		statement->streams |= 1U << remote->stream;
+		remote->statements_prepared++;
 		remote_check_sent(remote,
 						  PQsendPrepare(connection, statement->name, statement->sql, 0, NULL));
 		await(remote, statement, ANY_ROW_COUNT, tag);

@@ -11,11 +11,12 @@
 #define ANY_ROW_COUNT (-1)
 #define LONG_ROUND_TRIP_US 2000
 
-/* A statement that is prepared on first use, and so belongs to one connection. */
+/* A statement that is prepared on first use, and so belongs to one connection for each stream. */
 typedef struct Prepared
 {
 	const char *sql;
-	char name[16]; /* empty until it has been sent */
+	char name[24];	/* empty until it has been sent */
+	uint32 streams; /* a bit for each in which it is prepared */
 } Prepared;
 
 typedef struct Arguments
@@ -25,6 +26,7 @@ typedef struct Arguments
 	const int *sizes; /* NULL if the values are text, else they are all binary */
 } Arguments;
 
+extern void pipeline_set_stream(Remote *remote, int stream);
 extern void pipeline_run(Remote *remote, const char *sql, int nparameters,
 						 const char *const *parameters, const void *tag);
 extern void pipeline_execute(Remote *remote, Prepared *statement, Arguments arguments,

@@ -164,7 +164,7 @@ SELECT s.id, s.name, token, publisher, source_id, dsn, needs_password, epoch, lo
        trusted_head, trusted_lsn, trusted_snapshot, incarnation, seed, init = 'again' AS has_started_over,
        init = 'nosync' AS is_nosync, sync_with_backup,
        expired_at IS NOT NULL AS is_expired, stopped AND error_code = '72002' AS is_rewound,
-       kind = 'snapshot' AS is_snapshot, parameters, replicate_ddl, has_joins,
+       kind = 'snapshot' AS is_snapshot, parameters, replicate_ddl, has_joins, streams,
        (extract(epoch FROM apply_delay) * 1000000)::bigint AS apply_delay,
        on_conflict = 'repair' AS repairs_conflicts,
        s.id IN (SELECT subscription FROM replicate.wanted_workers w WHERE w.kind <> 'capture') AS is_runnable,

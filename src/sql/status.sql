@@ -62,7 +62,7 @@ SELECT id, name, expired_at IS NOT NULL AS is_expired,
 
 -- The first fault in the order of what must be mended first.
 CREATE VIEW replicate.delivery_state AS
-SELECT id, s.name, s.publication_id, p.publisher, p.source_id, s.apply_delay, r.is_ready, st.refreshed_at,
+SELECT id, s.name, s.publication_id, p.publisher, p.source_id, s.apply_delay, s.streams, r.is_ready, st.refreshed_at,
        s.paused AND fault.state <> 'stopped' AS is_paused,
        coalesce(fault.state, CASE WHEN r.is_ready THEN 'replicating' WHEN st.mend_cause IS NULL THEN 'initializing'
                                   ELSE 'resyncing' END) AS state,
@@ -195,7 +195,8 @@ SELECT d.name AS subscription, p.name AS publication,
             WHEN d.rate >= 1 THEN make_interval(secs => round(
                 (greatest(pending.commands - coalesce(d.commands_done, 0), 0) / d.rate)::numeric, 1)) END AS catch_up_in,
        f.drift, f.skipped, d.error_table,
-       CASE WHEN replicate.may_see_error('') THEN d.error_key::jsonb END AS error_key, d.error_lsn, d.warning
+       CASE WHEN replicate.may_see_error('') THEN d.error_key::jsonb END AS error_key, d.error_lsn, d.warning,
+       d.streams
   FROM replicate.delivery_state d JOIN replicate.findings f USING (id)
   CROSS JOIN LATERAL (SELECT name FROM replicate.offered_publications WHERE id = d.publication_id LIMIT 1) p,
        replicate.backlog_report(d.publisher, d.source_id, d.applied_lsn) b,

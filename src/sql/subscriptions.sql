@@ -50,10 +50,12 @@ $$;
 CREATE FUNCTION replicate.require_fitting_options(subscription int) RETURNS void
 LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
     SELECT replicate.fail('feature_not_supported',
-               format('subscription "%s" cannot have both an apply_delay and a join filter', name),
-               'Set apply_delay to 0, or filter the child tables by their own columns.')
-      FROM replicate.subscription_settings
-     WHERE id = subscription AND apply_delay IS NOT NULL
+               format('subscription "%s" cannot have both %s and a join filter', name, what),
+               format('Set %s, or filter the child tables by their own columns.', remedy))
+      FROM replicate.subscription_settings,
+           LATERAL (VALUES (apply_delay IS NOT NULL, 'an apply_delay', 'apply_delay to 0'),
+                           (streams > 1, 'several streams', 'streams to 1')) v(applies, what, remedy)
+     WHERE id = subscription AND applies
        AND publication_id IN (SELECT p.id FROM replicate.offered_publications p WHERE has_joins);
     SELECT replicate.fail('feature_not_supported',
                format('subscription "%s" cannot have both an apply_delay and a schedule', name), 'Set one to 0.')
@@ -63,7 +65,8 @@ LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
                           'Leave it out, or publish with kind => ''transactional''.')
       FROM replicate.subscription_settings s JOIN replicate.offered_publications p ON p.id = s.publication_id,
            LATERAL (VALUES ('apply_delay', apply_delay IS NOT NULL), ('validate_every', validate_every IS NOT NULL),
-                           ('auto_resync', auto_resync), ('on_conflict', on_conflict <> 'repair')) v(option, is_set)
+                           ('auto_resync', auto_resync), ('on_conflict', on_conflict <> 'repair'),
+                           ('streams', streams > 1)) v(option, is_set)
      WHERE s.id = subscription AND is_set AND p.kind = 'snapshot';
 $$;
 
@@ -79,8 +82,7 @@ $$;
 -- NULL leaves an option as it is.
 CREATE FUNCTION replicate.set_options(
     subscription int, on_conflict text, validate_every interval, auto_resync boolean,
-    apply_delay interval,
-    parameters jsonb, schedule interval)
+    apply_delay interval, parameters jsonb, schedule interval, streams int)
 RETURNS void
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 #variable_conflict use_variable
@@ -94,12 +96,16 @@ BEGIN
     PERFORM replicate.fail('invalid_parameter_value', 'parameters must be a JSON object',
                            'Write them as in ''{"region": "north"}''.')
       WHERE jsonb_typeof(parameters) <> 'object';
+    PERFORM replicate.fail('invalid_parameter_value', 'streams must be between 1 and 16',
+                           'Pass at most as many as the subscriber has cores to spare.')
+      WHERE streams NOT BETWEEN 1 AND 16;
     PERFORM replicate.require_publisher(more => 1) WHERE validate_every > interval '0';
     UPDATE replicate.subscription_settings s
        SET on_conflict = coalesce(on_conflict, s.on_conflict),
            validate_every = nullif(coalesce(validate_every, s.validate_every), interval '0'),
            apply_delay = nullif(coalesce(apply_delay, s.apply_delay), interval '0'),
            auto_resync = coalesce(auto_resync, s.auto_resync),
+           streams = coalesce(streams, s.streams),
            schedule = nullif(coalesce(schedule, s.schedule), interval '0'),
            parameters = coalesce(parameters, s.parameters)
      WHERE s.id = subscription;
@@ -132,7 +138,8 @@ CREATE FUNCTION replicate.create_subscription(
     on_conflict text DEFAULT NULL, validate_every interval DEFAULT NULL, auto_resync boolean DEFAULT NULL,
     apply_delay interval DEFAULT NULL, parameters jsonb DEFAULT NULL,
     schedule interval DEFAULT NULL, lsn pg_lsn DEFAULT NULL, publisher text DEFAULT NULL,
-    updates text DEFAULT NULL, priority numeric DEFAULT NULL, publisher_dsn text DEFAULT NULL)
+    updates text DEFAULT NULL, priority numeric DEFAULT NULL, publisher_dsn text DEFAULT NULL,
+    streams int DEFAULT NULL)
 RETURNS void
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 #variable_conflict use_variable
@@ -181,7 +188,7 @@ BEGIN
     RETURNING id INTO subscription;
     INSERT INTO replicate.subscription_state (id) VALUES (subscription);
     PERFORM replicate.set_options(subscription, on_conflict, validate_every, auto_resync, apply_delay,
-                                  parameters, schedule);
+                                  parameters, schedule, streams);
     PERFORM replicate.require_subscriber(dsn);
     PERFORM replicate.require_no_loop(subscription);
     -- A backup's tables are as they were, and the DDL since is yet to be delivered.
@@ -204,7 +211,8 @@ CREATE FUNCTION replicate.alter_subscription(
     auto_resync boolean DEFAULT NULL,
     apply_delay interval DEFAULT NULL, parameters jsonb DEFAULT NULL,
     schedule interval DEFAULT NULL, local_dsn text DEFAULT NULL,
-    updates text DEFAULT NULL, priority numeric DEFAULT NULL, publisher_dsn text DEFAULT NULL)
+    updates text DEFAULT NULL, priority numeric DEFAULT NULL, publisher_dsn text DEFAULT NULL,
+    streams int DEFAULT NULL)
 RETURNS void
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET IntervalStyle = postgres AS $$
 #variable_conflict use_variable
@@ -217,13 +225,13 @@ BEGIN
         PERFORM replicate.alter_pulled(name, dsn, local_dsn, jsonb_build_object(
             'on_conflict', on_conflict, 'validate_every', validate_every, 'auto_resync', auto_resync,
             'apply_delay', apply_delay, 'parameters', parameters, 'schedule', schedule,
-            'updates', updates, 'priority', priority));
+            'updates', updates, 'priority', priority, 'streams', streams));
         RETURN;
     END IF;
     subscription := replicate.claim_subscription(name);
     PERFORM replicate.refuse_dial_options(subscription, dsn, local_dsn);
     PERFORM replicate.set_options(subscription, on_conflict, validate_every, auto_resync, apply_delay,
-                                  parameters, schedule);
+                                  parameters, schedule, streams);
     IF dsn IS NOT NULL THEN
         PERFORM replicate.require_subscribable(publication_id) FROM replicate.subscription_settings
           WHERE id = subscription;

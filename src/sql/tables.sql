@@ -161,6 +161,7 @@ CREATE TABLE replicate.subscription_settings (
     trusted_snapshot pg_snapshot,
     on_conflict    text NOT NULL DEFAULT 'repair',
     validate_every interval,
+    streams        int NOT NULL DEFAULT 1,
     apply_delay interval,
     schedule interval,
     parameters jsonb NOT NULL DEFAULT '{}',

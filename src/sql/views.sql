@@ -46,7 +46,7 @@ CREATE VIEW replicate.active_subscriptions AS
 SELECT s.name AS subscription, p.name AS publication, replicate.redact(s.dsn) AS dsn, s.on_conflict, s.paused,
        s.validate_every, s.auto_resync, s.apply_delay, s.parameters, s.schedule, p.publisher_name AS publisher,
        s.pulled_by, CASE WHEN l.role = 'hub' THEN l.updates WHEN l.role IS NULL THEN 'none' END AS updates,
-       CASE WHEN l.kind = 'merge' THEN l.priority END AS priority
+       CASE WHEN l.kind = 'merge' THEN l.priority END AS priority, s.streams
   FROM replicate.subscription_settings s JOIN replicate.offered_publications p ON p.id = s.publication_id
   LEFT JOIN replicate.linked_nodes l ON l.subscription_id = s.id;
 

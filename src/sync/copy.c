@@ -50,37 +50,37 @@ send_slice(Destination *destination, Statement *statement, Bytes rows)
 	}
 }
 
-/* Each slice is read while the subscriber works on the one before. */
+/* Each slice is read while the subscriber works on the one before.  The sessions take them in turn.
+ */
 static RemoteFailure *
-send_rows(Destination *destination, Statement *statement)
+send_rows(const List *sessions, Statement *statement)
 {
 	bool is_copy = statement->form.kind == STATEMENT_COPY;
 	MemoryContext context =
 		AllocSetContextCreate(CurrentMemoryContext, "slice", ALLOCSET_DEFAULT_SIZES);
 	MemoryContext caller = CurrentMemoryContext;
 	RemoteFailure *failure = NULL;
+	int turn = 0;
 
-	for (bool has_more = true; has_more && failure == NULL;)
+	for (bool has_more = true; has_more && failure == NULL;
+		 turn = (turn + 1) % list_length(sessions))
 	{
+		Destination *session = list_nth(sessions, turn);
 		Bytes rows;
 
 		MemoryContextSwitchTo(context);
 		rows = slices_next(is_copy ? COPY_SLICE_SIZE : INSERT_SLICE_SIZE);
 		has_more = rows.size > 0;
-
 		MemoryContextSwitchTo(caller);
-		failure = is_copy ? NULL : pipeline_finish(destination->remote);
+		failure = is_copy ? NULL : pipeline_finish(session->remote);
 		MemoryContextSwitchTo(context);
 		if (has_more && failure == NULL)
-			send_slice(destination, statement, rows);
+			send_slice(session, statement, rows);
 		MemoryContextReset(context);
 	}
 	MemoryContextSwitchTo(caller);
 	MemoryContextDelete(context);
-
-	if (is_copy)
-		pipeline_end_copy(destination->remote);
-	return failure ? failure : pipeline_finish(destination->remote);
+	return failure;
 }
 
 /* Is there a character that the encoding lacks?  The text may be too large to convert at once. */
@@ -133,54 +133,100 @@ find_untranslatable_row(const Destination *destination, Target *target)
 	MemoryContextSwitchTo(caller);
 }
 
+pg_noreturn static void
+report_failure(const Destination *session, Target *target, const Cut *cut, const char *condition,
+			   RemoteFailure *failure)
+{
+	if (failure->sqlerrcode == ERRCODE_UNTRANSLATABLE_CHARACTER)
+	{
+		slices_begin(session->subscription, target, cut, condition);
+		find_untranslatable_row(session, target);
+	}
+	target_raise(target, failure, psprintf("fill table %s", target->name));
+}
+
+/* Does not wait for the outcome of a COPY. */
 static void
-copy(Destination *destination, Target *target, const Cut *cut, const char *condition, bool freezes)
+send_all(const List *sessions, Target *target, const Cut *cut, const char *condition, bool freezes)
 {
 	Statement *statement = statement_for(
 		target, (StatementForm){target->can_copy ? STATEMENT_COPY : STATEMENT_INSERT});
+	const Destination *first = linitial(sessions);
+	const List *copying = target->can_copy ? sessions : NIL;
 	RemoteFailure *failure;
+	ListCell *cell;
 
-	slices_begin(destination->subscription, target, cut, condition);
-	if (!target->can_copy || command_begin_copy(destination, statement, freezes, NULL))
-		failure = send_rows(destination, statement);
-	else
-		failure = pipeline_finish(destination->remote);
-	slices_end();
-	if (failure == NULL)
-		return;
-	if (failure->sqlerrcode == ERRCODE_UNTRANSLATABLE_CHARACTER)
+	foreach(cell, copying)
 	{
-		slices_begin(destination->subscription, target, cut, condition);
-		find_untranslatable_row(destination, target);
+		Destination *session = lfirst(cell);
+
+		if (!command_begin_copy(session, statement, freezes, NULL))
+			report_failure(session, target, cut, condition, pipeline_finish(session->remote));
 	}
-	target_raise(target, failure, psprintf("fill table %s", target->name));
+	slices_begin(first->subscription, target, cut, condition);
+	failure = send_rows(sessions, statement);
+	slices_end();
+	if (failure != NULL)
+		report_failure(first, target, cut, condition, failure);
+	foreach(cell, copying)
+	{
+		pipeline_end_copy(((Destination *) lfirst(cell))->remote);
+		pipeline_flush(((Destination *) lfirst(cell))->remote);
+	}
 }
 
 /* Copies those that meet a condition on "t", in the subscriber's open transaction. */
 void
 copy_rows(Destination *destination, Target *target, const Cut *cut, const char *condition)
 {
+	RemoteFailure *failure;
+
 	destination_check_targets(destination, list_make1(target));
 	destination_finish_or_raise(destination);
-	copy(destination, target, cut, condition, false);
+	send_all(list_make1(destination), target, cut, condition, false);
+	failure = pipeline_finish(destination->remote);
+	if (failure != NULL)
+		report_failure(destination, target, cut, condition, failure);
+}
+
+void
+copy_lock_empty(Destination *destination, Target *target)
+{
+	pipeline_run(destination->remote, psprintf("LOCK TABLE %s IN EXCLUSIVE MODE", target->relation),
+				 NO_PARAMETERS, NULL);
+	destination_check_targets(destination, list_make1(target));
+	destination_finish_or_raise(destination);
+	copy_require_empty(destination, target);
+}
+
+/* A single session must have locked the table. */
+void
+copy_send_table(const List *sessions, Target *target, const Cut *cut)
+{
+	const Destination *first = linitial(sessions);
+	bool freezes = list_length(sessions) == 1 && target->can_copy && target->can_freeze;
+
+	/* The table is empty; this is only what FREEZE asks for, which spares a later rewrite. */
+	if (freezes)
+		pipeline_run(first->remote, psprintf("TRUNCATE %s", target->relation), NO_PARAMETERS, NULL);
+	send_all(sessions, target, cut, source_condition(first->subscription, target, true), freezes);
+}
+
+void
+copy_await_table(Destination *session, Target *target, const Cut *cut)
+{
+	RemoteFailure *failure = pipeline_finish(session->remote);
+
+	if (failure != NULL)
+		report_failure(session, target, cut, source_condition(session->subscription, target, true),
+					   failure);
 }
 
 /* Fills an empty table, in the subscriber's open transaction. */
 void
 copy_table(Destination *destination, Target *target, const Cut *cut)
 {
-	Remote *remote = destination->remote;
-	bool freezes = target->can_copy && target->can_freeze;
-
-	pipeline_run(remote, psprintf("LOCK TABLE %s IN EXCLUSIVE MODE", target->relation),
-				 NO_PARAMETERS, NULL);
-	destination_check_targets(destination, list_make1(target));
-	destination_finish_or_raise(destination);
-	copy_require_empty(destination, target);
-
-	/* The table is empty; this is only what FREEZE asks for, which spares a later rewrite. */
-	if (freezes)
-		pipeline_run(remote, psprintf("TRUNCATE %s", target->relation), NO_PARAMETERS, NULL);
-	copy(destination, target, cut, source_condition(destination->subscription, target, true),
-		 freezes);
+	copy_lock_empty(destination, target);
+	copy_send_table(list_make1(destination), target, cut);
+	copy_await_table(destination, target, cut);
 }

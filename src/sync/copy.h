@@ -12,5 +12,9 @@ extern void copy_require_empty(Destination *destination, const Target *target);
 extern void copy_rows(Destination *destination, Target *target, const Cut *cut,
 					  const char *condition);
 extern void copy_table(Destination *destination, Target *target, const Cut *cut);
+/* The steps of copy_table() */
+extern void copy_lock_empty(Destination *destination, Target *target);
+extern void copy_send_table(const List *sessions, Target *target, const Cut *cut);
+extern void copy_await_table(Destination *session, Target *target, const Cut *cut);
 
 #endif

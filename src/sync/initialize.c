@@ -29,6 +29,7 @@
 #include "sync/align.h"
 #include "sync/copy.h"
 #include "sync/cut.h"
+#include "sync/fill.h"
 #include "sync/initialize.h"
 #include "sync/locks.h"
 #include "sync/mend.h"
@@ -214,25 +215,30 @@ trusted_cut(const Destination *destination)
 }
 
 static void
-load_table(Destination *destination, Route *route, Cut cut)
+load_table(Filler *filler, Route *route)
 {
+	Destination *destination = filler->destination;
 	Target *target = initialize_target(destination, route->relid);
 	const Article *article = route->article;
-	bool copies;
+	Cut cut = filler->cut;
 
 	/* Its article has been dropped with it. */
 	if (target == NULL)
 		return;
 	progress_set_phase("copying rows", article->target);
-	copies =
-		!article->is_trusted && (!article->may_have_rows || owner_finds_empty(destination, target));
+
+	if (article->may_have_rows)
+		fill_finish(filler);
 	if (article->is_trusted)
 		cut = trusted_cut(destination);
-	else if (!copies)
+	else if (!article->may_have_rows || owner_finds_empty(destination, target))
+	{
+		fill_table(filler, target);
+		return;
+	}
+	else
 		catalog_in_subtransaction(mend_to_cut, &(Load){destination, route->relid, cut}, false);
 	destination_begin(destination);
-	if (copies)
-		copy_table(destination, target, &cut);
 	position_store_loaded(destination, route, &cut);
 	destination_commit(destination);
 	progress_advance(1, 0);
@@ -245,15 +251,17 @@ load_tables(Destination *destination, const List *relids, Cut cut)
 	MemoryContext context =
 		AllocSetContextCreate(CurrentMemoryContext, "table", ALLOCSET_DEFAULT_SIZES);
 	MemoryContext caller = MemoryContextSwitchTo(context);
+	Filler filler = {destination, cut};
 	ListCell *cell;
 
 	foreach(cell, relids)
 	{
-		load_table(destination, destination_route(destination, lfirst_oid(cell)), cut);
+		load_table(&filler, destination_route(destination, lfirst_oid(cell)));
 		if (!destination->subscription->has_joins)
 			locks_release(list_make1_oid(lfirst_oid(cell)));
 		MemoryContextReset(context);
 	}
+	fill_finish(&filler);
 	MemoryContextSwitchTo(caller);
 	MemoryContextDelete(context);
 	if (destination->companion != NULL)

@@ -8,8 +8,12 @@
  */
 #include "postgres.h"
 
+#include "utils/builtins.h"
+
 #include "apply/position.h"
+#include "apply/share.h"
 #include "apply/steps.h"
+#include "apply/streams.h"
 #include "publisher/link.h"
 #include "sync/progress.h"
 #include "sync/schema.h"
@@ -107,13 +111,42 @@ schema_plan(Destination *destination, const Rows *script)
 	destination_finish_or_raise(destination);
 }
 
+/* Has the table emptied if the load starts again.  Part of the open transaction. */
+void
+schema_plan_emptying(Destination *destination, const Target *target)
+{
+	char *block = psprintf("BEGIN IF to_regclass(%s) IS NOT NULL THEN TRUNCATE %s; END IF; END",
+						   quote_literal_cstr(target->name), target->relation);
+
+	pipeline_run(destination->remote,
+				 "INSERT INTO replicate.subscriber_steps (token, phase, object, statement)"
+				 " VALUES ($1, $2, $3, $4)",
+				 PARAMETERS(destination->subscription->token, phases[SCHEMA_DEFINE].name,
+							psprintf("table %s", target->name),
+							psprintf("DO %s", quote_literal_cstr(block))),
+				 NULL);
+}
+
+static void
+forget_phase(Destination *destination, SchemaPhase phase)
+{
+	remote_query(destination->remote,
+				 "DELETE FROM replicate.subscriber_steps WHERE token = $1 AND phase = $2",
+				 PARAMETERS(destination->subscription->token, phases[phase].name));
+}
+
+/* The other steps of its phase have run before any rows. */
+void
+schema_cancel_emptying(Destination *destination)
+{
+	forget_phase(destination, SCHEMA_DEFINE);
+}
+
 /* All that was created now stays. */
 void
 schema_forget_undo(Destination *destination)
 {
-	remote_query(destination->remote,
-				 "DELETE FROM replicate.subscriber_steps WHERE token = $1 AND phase = $2",
-				 PARAMETERS(destination->subscription->token, phases[SCHEMA_UNDO].name));
+	forget_phase(destination, SCHEMA_UNDO);
 }
 
 /* Returns NULL if no refresh has stored one. */
@@ -151,34 +184,78 @@ schema_has_steps(Destination *destination)
 }
 
 static void
-run_steps(Destination *destination, const Rows *steps, int first, int end)
+send_steps(Destination *session, const Rows *steps, int first, int end)
 {
-	destination_begin(destination);
 	for (int i = first; i < end; i++)
 	{
-		steps_send(destination, steps, i);
-		pipeline_run(destination->remote,
+		steps_send(session, steps, i);
+		pipeline_run(session->remote,
 					 "DELETE FROM replicate.subscriber_steps WHERE token = $1 AND id = $2",
-					 PARAMETERS(destination->subscription->token, rows_text(steps, i, "id")), NULL);
+					 PARAMETERS(session->subscription->token, rows_text(steps, i, "id")), NULL);
 	}
-	steps_finish(destination, "create");
-	destination_commit(destination);
+}
+
+static Rows *
+stored_steps(Destination *destination, SchemaPhase phase)
+{
+	return remote_as_rows(remote_query(
+		destination->remote,
+		"SELECT * FROM replicate.subscriber_steps WHERE token = $1 AND phase = $2 ORDER BY id",
+		PARAMETERS(destination->subscription->token, phases[phase].name)));
+}
+
+/* A step may fail only because it has overtaken another, so what is left is then run in order. */
+static void
+try_side_by_side(Destination *destination, SchemaPhase phase)
+{
+	const Rows *steps = stored_steps(destination, phase);
+	int nstreams = Min(destination->subscription->streams, steps->count);
+
+	if (nstreams < 2)
+		return;
+	progress_set_phase(phases[phase].activity, "");
+	for (int i = 0; i < steps->count; i++)
+	{
+		Destination *session = streams_session(destination, i % nstreams);
+
+		destination_begin(session);
+		if (session != destination)
+			share_begin(session);
+		send_steps(session, steps, i, i + 1);
+		pipeline_run(session->remote, "COMMIT", NO_PARAMETERS, NULL);
+		pipeline_flush(session->remote);
+	}
+	for (int stream = 0; stream < nstreams; stream++)
+		pipeline_dispatch(streams_session(destination, stream)->remote);
+	for (int stream = 0; stream < nstreams; stream++)
+	{
+		Destination *session = streams_session(destination, stream);
+
+		if (pipeline_finish(session->remote) != NULL)
+			destination_roll_back(session, NULL);
+		destination_finish_or_raise(session);
+	}
+	destination_forget_all_targets(destination);
 }
 
 void
 schema_run(Destination *destination, SchemaPhase phase)
 {
 	int stride = phases[phase].steps_per_transaction;
-	RemoteRows *stored = remote_query(
-		destination->remote,
-		"SELECT * FROM replicate.subscriber_steps WHERE token = $1 AND phase = $2 ORDER BY id",
-		PARAMETERS(destination->subscription->token, phases[phase].name));
-	Rows *steps = remote_as_rows(stored);
+	Rows *steps;
 
+	if (phase == SCHEMA_INDEX && destination->subscription->streams > 1)
+		try_side_by_side(destination, phase);
+	steps = stored_steps(destination, phase);
 	for (int first = 0; first < steps->count; first += stride)
 	{
-		progress_set_phase(phases[phase].activity, remote_string(stored, first, "object"));
-		run_steps(destination, steps, first, Min(first + stride, steps->count));
+		if (rows_text(steps, first, "object") == NULL)
+			remote_report_nonsense();
+		progress_set_phase(phases[phase].activity, rows_text(steps, first, "object"));
+		destination_begin(destination);
+		send_steps(destination, steps, first, Min(first + stride, steps->count));
+		steps_finish(destination, "create");
+		destination_commit(destination);
 	}
 	if (steps->count > 0)
 		destination_forget_all_targets(destination);

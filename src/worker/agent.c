@@ -299,6 +299,7 @@ become_consistent(Agent *agent)
 	sequences_attach(agent->destination);
 	sequences_follow_all(agent->destination);
 	agent->is_consistent = agent->destination->takes_ddl = true;
+	agent->applier->uses_streams = agent->subscription->streams > 1;
 }
 
 static long

@@ -29,6 +29,7 @@
 #include "apply/owner.h"
 #include "apply/position.h"
 #include "apply/sequences.h"
+#include "apply/share.h"
 #include "catalog/publisher.h"
 #include "catalog/role.h"
 #include "publisher/wal.h"
@@ -111,6 +112,23 @@ require_nothing_pending(const Audit *audit, const Cut *cut, Oid relid, const Pos
 				name, name));
 }
 
+/* While an agent runs, that lasts only for a round trip. */
+static bool
+has_part_of_batch(const Audit *audit, Destination *destination, bool is_delivered)
+{
+	if (destination == audit->writer)
+		share_fence(destination);
+	if (XLogRecPtrIsInvalid(share_find_end(destination)))
+		return false;
+	if (!is_delivered)
+		ereport(ERROR, errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
+				errmsg("subscription \"%s\" has halted between the commits of its streams",
+					   audit->subscription->name),
+				errhint("Run SELECT replicate.resume_subscription(%s); first.",
+						quote_literal_cstr(audit->subscription->name)));
+	return true;
+}
+
 /* Begins a transaction there, and returns a cut that should show the same rows. */
 static Cut
 align(Audit *audit, Destination *destination, Oid relid)
@@ -135,7 +153,8 @@ align(Audit *audit, Destination *destination, Oid relid)
 
 		if (!is_delivered || destination->position.lsn < head)
 			require_nothing_pending(audit, &cut, relid, &destination->position);
-		if (cut_extend(&cut, head, destination->position.lsn))
+		if (!has_part_of_batch(audit, destination, is_delivered) &&
+			cut_extend(&cut, head, destination->position.lsn))
 			return cut;
 		destination_roll_back(destination, NULL);
 		destination_finish_or_raise(destination);

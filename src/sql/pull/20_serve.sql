@@ -226,7 +226,7 @@ CREATE TYPE replicate.pull_arguments AS (
     apply_delay interval, parameters jsonb, schedule interval, lsn pg_lsn, timeout interval,
     tables text[], exclude text[], table_name text, condition text, method text, search_path name[],
     batch_size int, direction text, dry_run boolean, overwrite boolean, remove boolean,
-    updates text, priority numeric);
+    updates text, priority numeric, streams int);
 
 -- A condition runs beside the filter, and its errors could give away what that withholds.
 CREATE FUNCTION replicate.require_modest(role oid, publication int, a replicate.pull_arguments) RETURNS void
@@ -255,7 +255,7 @@ RETURNS void LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
     SELECT replicate.alter_subscription(
         s.name, on_conflict => a.on_conflict, validate_every => a.validate_every, auto_resync => a.auto_resync,
         apply_delay => a.apply_delay, schedule => a.schedule, updates => a.updates, priority => a.priority,
-        parameters => replicate.with_granted(a.parameters, s.publication_id, role))
+        streams => a.streams, parameters => replicate.with_granted(a.parameters, s.publication_id, role))
 $$;
 
 -- Has a subscriber that has lost the secret, as a restored dump has, the subscription's position?
@@ -311,7 +311,7 @@ BEGIN
             request ->> 'name', offer.name, link, init => a.init, verify => a.verify, lsn => a.lsn,
             on_conflict => a.on_conflict, validate_every => a.validate_every, auto_resync => a.auto_resync,
             apply_delay => a.apply_delay, schedule => a.schedule, publisher => offer.publisher_name,
-            updates => a.updates, priority => a.priority,
+            updates => a.updates, priority => a.priority, streams => a.streams,
             parameters => replicate.with_granted(coalesce(a.parameters, '{}'), offer.id, role));
     END IF;
     UPDATE replicate.subscription_settings

@@ -253,7 +253,7 @@ CREATE FUNCTION replicate.create_pull_subscription(
     on_conflict text DEFAULT NULL, validate_every interval DEFAULT NULL, auto_resync boolean DEFAULT NULL,
     apply_delay interval DEFAULT NULL, parameters jsonb DEFAULT NULL, schedule interval DEFAULT NULL,
     lsn pg_lsn DEFAULT NULL, publisher_dsn text DEFAULT NULL, local_dsn text DEFAULT NULL,
-    updates text DEFAULT NULL, priority numeric DEFAULT NULL)
+    updates text DEFAULT NULL, priority numeric DEFAULT NULL, streams int DEFAULT NULL)
 RETURNS void
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET IntervalStyle = postgres AS $$
 #variable_conflict use_variable
@@ -280,7 +280,8 @@ BEGIN
     PERFORM replicate.request_at_commit(p, 'create_subscription', jsonb_build_object(
         'init', init, 'verify', verify, 'lsn', lsn, 'on_conflict', on_conflict, 'validate_every', validate_every,
         'auto_resync', auto_resync, 'apply_delay', apply_delay, 'parameters', parameters, 'schedule', schedule,
-        'updates', updates, 'priority', priority, 'origin', replicate.origin_at(nullif(publisher_dsn, dsn))));
+        'updates', updates, 'priority', priority, 'streams', streams,
+        'origin', replicate.origin_at(nullif(publisher_dsn, dsn))));
 END
 $$;
 COMMENT ON FUNCTION replicate.create_pull_subscription IS

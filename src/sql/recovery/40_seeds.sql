@@ -106,18 +106,20 @@ $$;
 -- The positions that the subscriber holds, with their tables, but for those that a switchover has closed.
 CREATE FUNCTION replicate.positions_of(s replicate.subscription_settings)
 RETURNS TABLE (token uuid, incarnation uuid, lsn pg_lsn, schema_lsn pg_lsn, lineage jsonb, mended_at timestamptz,
-               has_steps boolean, tables jsonb)
+               has_steps boolean, tables jsonb, partly_applied oid[])
 LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
     SELECT * FROM jsonb_to_recordset(
         CASE WHEN replicate.ask(s, 'to_regclass(''replicate.subscriber_positions'') IS NOT NULL')::boolean
         THEN replicate.ask(s, $query$
             SELECT jsonb_agg(to_jsonb(p) || jsonb_build_object(
                        'has_steps', token IN (SELECT token FROM replicate.subscriber_steps),
-                       'tables', (SELECT jsonb_agg(t) FROM replicate.subscriber_tables t WHERE t.token = p.token)))
+                       'tables', (SELECT jsonb_agg(t) FROM replicate.subscriber_tables t WHERE t.token = p.token),
+                       'partly_applied', ARRAY(SELECT unnest(split_tables || whole_tables)
+                                                 FROM replicate.subscriber_shares h WHERE h.token = p.token)))
               FROM replicate.subscriber_positions p WHERE epoch < 9223372036854775807
             $query$) END
     ) p(token uuid, incarnation uuid, lsn pg_lsn, schema_lsn pg_lsn, lineage jsonb, mended_at timestamptz,
-        has_steps boolean, tables jsonb)
+        has_steps boolean, tables jsonb, partly_applied oid[])
 $$;
 
 -- NULL unless the subscriber is a backup of one that has the same publication.
@@ -143,6 +145,7 @@ BEGIN
 
     stale := ARRAY(SELECT relid FROM replicate.mend_log
                     WHERE subscription_id = p.source AND mended_at > p.mended_at
+                   UNION SELECT unnest(p.partly_applied)
                    UNION SELECT relid FROM replicate.table_drift WHERE subscription_id = p.source
                    UNION SELECT relid FROM replicate.requested_checks WHERE subscription_id = p.source AND mends
                    UNION SELECT unnest(relids) FROM replicate.skip_log

@@ -10,7 +10,8 @@ RETURN format($$
     SELECT array_agg(DISTINCT token)::text AS tokens, max(lsn)::text AS lsn, array_agg(target)::text AS tables,
            array_agg(%s)::text AS articles,
            count(DISTINCT token) = 1 AND bool_and(cut_lsn IS NOT NULL AND token NOT IN (
-               SELECT token FROM replicate.subscriber_steps WHERE phase <> 'baseline')) AS is_complete
+               SELECT token FROM replicate.subscriber_steps WHERE phase <> 'baseline'
+               UNION ALL SELECT token FROM replicate.subscriber_shares)) AS is_complete
       FROM replicate.subscriber_positions JOIN replicate.subscriber_tables USING (token)
      WHERE subscription = %L$$, replicate.article_key(), subscription);
 
@@ -32,7 +33,8 @@ BEGIN
                                'Its subscriptions are listed in replicate.subscriber_positions.');
     ELSIF NOT known.is_complete THEN
         PERFORM replicate.fail('object_not_in_prerequisite_state',
-            format('subscription "%s" had not loaded all its tables, or there are two of that name', subscription),
+            format('subscription "%s" had not loaded all its tables or committed all its streams, '
+                   'or there are two of that name', subscription),
             'Promote another subscriber, or check the tables and use replicate.create_publication().');
     END IF;
     RETURN known;

@@ -184,7 +184,7 @@ LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
           UNION ALL
           SELECT what FROM replicate.subscription_settings s JOIN replicate.writer_links ON subscription_id = s.id,
                  LATERAL (VALUES (on_conflict <> 'repair', 'on_conflict => ''stop'''),
-                                 (apply_delay IS NOT NULL, 'apply_delay'),
+                                 (apply_delay IS NOT NULL, 'apply_delay'), (streams > 1, 'more than one stream'),
                                  (schedule IS NOT NULL AND p.kind IN ('peer', 'upload'), 'here, a schedule')
                          ) v(applies, what)
            WHERE s.publication_id = p.id AND applies) o(what)

@@ -1,0 +1,152 @@
+/*
+ * fill.c
+ *	  Fills the empty tables of a first copy, over all of a subscription's streams.
+ *
+ * Small tables go to the streams in turn, and each commits with its cut.  A large one is dealt out
+ * to all of them, which cannot commit as one.  So a step that empties it again is stored first, and
+ * the last commit removes that.
+ */
+#include "postgres.h"
+
+#include "apply/position.h"
+#include "apply/share.h"
+#include "apply/source.h"
+#include "apply/streams.h"
+#include "sync/copy.h"
+#include "sync/fill.h"
+#include "sync/progress.h"
+#include "sync/schema.h"
+
+/* About what a socket takes while the next table is begun */
+#define SMALLEST_DEALT_ROWS 50000
+
+static int
+count_streams(const Filler *filler)
+{
+	return filler->destination->subscription->streams;
+}
+
+static void
+commit_table(const Filler *filler, Destination *session, const Target *target)
+{
+	position_store_loaded(session, destination_route(filler->destination, target->shape->relid),
+						  &filler->cut);
+	destination_commit(session);
+	progress_advance(1, 0);
+}
+
+static void
+finish_stream(Filler *filler, int stream)
+{
+	Target *target = filler->unfinished[stream];
+
+	if (target == NULL)
+		return;
+	copy_await_table(streams_session(filler->destination, stream), target, &filler->cut);
+	commit_table(filler, streams_session(filler->destination, stream), target);
+	filler->unfinished[stream] = NULL;
+}
+
+void
+fill_finish(Filler *filler)
+{
+	for (int stream = 0; stream < count_streams(filler); stream++)
+		finish_stream(filler, stream);
+}
+
+/* Nothing else there depends on such a table, so it can stay locked while the next is begun. */
+static bool
+stands_alone(const Target *target)
+{
+	return target->can_copy && target->can_freeze;
+}
+
+/* Whoever has a lock on the table may be waiting for one that we have not committed yet. */
+static bool
+begin_without_waiting(Destination *session, const Target *target)
+{
+	destination_begin(session);
+	pipeline_run(session->remote, psprintf("LOCK TABLE %s NOWAIT", target->relation), NO_PARAMETERS,
+				 NULL);
+	if (pipeline_finish(session->remote) == NULL)
+		return true;
+	destination_roll_back(session, NULL);
+	return false;
+}
+
+static void
+fill_in_turn(Filler *filler, Target *target)
+{
+	int stream = filler->turn = (filler->turn + 1) % count_streams(filler);
+	Destination *session = streams_session(filler->destination, stream);
+
+	finish_stream(filler, stream);
+	if (count_streams(filler) == 1 || !stands_alone(target) ||
+		!begin_without_waiting(session, target))
+	{
+		fill_finish(filler);
+		destination_begin(session);
+	}
+	if (stream > 0)
+		share_begin(session);
+	copy_lock_empty(session, target);
+	copy_send_table(list_make1(session), target, &filler->cut);
+	filler->unfinished[stream] = target;
+
+	/* The first stream is needed to look at the next table. */
+	if (stream == 0 || !stands_alone(target))
+		finish_stream(filler, stream);
+}
+
+static List *
+begin_all(const Filler *filler, Target *target)
+{
+	List *sessions = NIL;
+
+	destination_begin(filler->destination);
+	streams_begin(filler->destination);
+	for (int stream = 0; stream < count_streams(filler); stream++)
+	{
+		Destination *session = streams_session(filler->destination, stream);
+
+		destination_check_targets(session, list_make1(target));
+		pipeline_run(session->remote, "SET LOCAL lock_timeout = 0", NO_PARAMETERS, NULL);
+		destination_finish_or_raise(session);
+		sessions = lappend(sessions, session);
+	}
+	return sessions;
+}
+
+static void
+deal_out(Filler *filler, Target *target)
+{
+	Destination *destination = filler->destination;
+	List *sessions;
+	ListCell *cell;
+
+	fill_finish(filler);
+	destination_begin(destination);
+	copy_lock_empty(destination, target);
+	schema_plan_emptying(destination, target);
+	destination_commit(destination);
+
+	sessions = begin_all(filler, target);
+	copy_send_table(sessions, target, &filler->cut);
+	foreach(cell, sessions)
+		copy_await_table(lfirst(cell), target, &filler->cut);
+	for_each_from(cell, sessions, 1)
+		destination_commit(lfirst(cell));
+	schema_cancel_emptying(destination);
+	commit_table(filler, destination, target);
+}
+
+/* The table may be committed only by fill_finish(). */
+void
+fill_table(Filler *filler, Target *target)
+{
+	if (count_streams(filler) > 1 && stands_alone(target) &&
+		source_estimate_rows(target->shape->relid) >= SMALLEST_DEALT_ROWS)
+		deal_out(filler, target);
+	else
+		fill_in_turn(filler, target);
+}
