@@ -163,7 +163,7 @@ capture_store_gap(const char *cause)
 {
 	catalog_query(
 		"UPDATE replicate.capture_state SET last_gap = $1, gap_lsn = replicate.queue_head(publisher),"
-		" last_error = $1,"
+		" gap_at = clock_timestamp(), last_error = $1,"
 		" hint = 'A new slot begins when the transactions that are running have ended.'"
 		" WHERE publisher = $2::int",
 		PARAMETERS(cause, integer_to_text(current_publisher)));

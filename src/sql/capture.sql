@@ -30,6 +30,8 @@ LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
        SET identity = replicate.server_identity(),
            epoch = greatest(epoch + 1, extract(epoch FROM clock_timestamp()) * 1000000);
     SELECT replicate.log_event(NULL, 'adopted', replicate.server_identity());
+    -- A subscriber learns the epoch from its agent, so that must not wait for a schedule.
+    UPDATE replicate.subscription_state SET ran_at = NULL WHERE ran_at IS NOT NULL;
     SELECT replicate.restart_agent(id) FROM replicate.subscription_settings;
     SELECT replicate.restart_capture(id) FROM replicate.publisher_settings;
 $$;

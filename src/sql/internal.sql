@@ -120,10 +120,11 @@ CREATE FUNCTION replicate.needs_delivery(id int) RETURNS boolean LANGUAGE sql
 RETURN EXISTS (SELECT FROM replicate.progress_report()
                 WHERE subscription = id AND operation IN ('synchronization', 'validation', 'resync'));
 
--- The subscriptions that read the queue on a schedule.
+-- The subscriptions that read the queue on a schedule.  Only a run can mend a gap, so that does not wait.
 CREATE VIEW replicate.due_runs AS
 SELECT s.id AS subscription,
        coalesce(CASE WHEN ready_stamp >= replicate.articles_stamp(publication_id)
+                          AND (ran_at <= (SELECT max(gap_at) FROM replicate.capture_state)) IS NOT TRUE
                           AND NOT replicate.needs_delivery(id) THEN ran_at + schedule END, '-infinity') AS due_at
   FROM replicate.subscription_settings s JOIN replicate.subscription_state USING (id)
  WHERE schedule IS NOT NULL AND id NOT IN (SELECT subscription FROM replicate.due_refreshes);

@@ -6,6 +6,28 @@ LANGUAGE c STRICT AS 'MODULE_PATHNAME', 'replicate_run_now';
 CREATE FUNCTION replicate.await_run(subscription int, deadline timestamptz) RETURNS void
 LANGUAGE c STRICT AS 'MODULE_PATHNAME', 'replicate_await_run';
 
+-- Where a run that begins now ends.  While a remote publisher is down, that is with what is queued.
+CREATE FUNCTION replicate.remote_goal(source int) RETURNS pg_lsn
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    RETURN CASE WHEN (SELECT state = 'retrying' FROM replicate.capture_health WHERE publisher = source)
+                THEN replicate.queue_head(source)
+                ELSE replicate.ask_publisher(source, 'SELECT replicate.mark_wal()')::pg_lsn END;
+EXCEPTION WHEN connection_exception OR admin_shutdown OR crash_shutdown OR cannot_connect_now THEN
+    RETURN replicate.queue_head(source);
+END
+$$;
+
+-- Is anything up to an LSN still to be delivered?  A gap counts until a run has mended it.
+CREATE FUNCTION replicate.has_pending(name text, goal pg_lsn) RETURNS boolean
+LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    RETURN (goal >= (SELECT lsn FROM replicate.pending_transactions(name) LIMIT 1)) IS TRUE;
+EXCEPTION WHEN SQLSTATE '72001' THEN
+    RETURN true;
+END
+$$;
+
 -- Has the subscriber all up to an LSN, which is NULL until that is queued?  Raises what ends the wait.
 CREATE FUNCTION replicate.has_run_past(subscription int, goal pg_lsn, timed_out boolean) RETURNS boolean
 LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp AS $$
@@ -13,7 +35,7 @@ DECLARE
     s CONSTANT replicate.delivery_state := (SELECT d FROM replicate.delivery_state d WHERE id = subscription);
 BEGIN
     IF s.is_ready AND s.state NOT IN ('stopped', 'expired') AND goal IS NOT NULL THEN
-        IF (goal >= (SELECT lsn FROM replicate.pending_transactions(s.name) LIMIT 1)) IS NOT TRUE THEN
+        IF NOT replicate.has_pending(s.name, goal) THEN
             RETURN true;
         END IF;
     END IF;

@@ -240,9 +240,9 @@ BEGIN
            SET dsn = dsn, needs_password = NOT replicate.caller_is_superuser(), address = NULL
          WHERE id = subscription;
         PERFORM replicate.require_no_loop(subscription);
-        -- No agent is there to notice that a snapshot's subscriber is another.
+        -- No agent is there to notice that the subscriber is another.
         UPDATE replicate.subscription_state SET ready_stamp = NULL
-         WHERE id = subscription AND id IN (SELECT d.subscription FROM replicate.due_refreshes d);
+         WHERE id = subscription AND id IN (SELECT d.subscription FROM replicate.due_deliveries d);
     END IF;
     PERFORM replicate.set_updates(subscription, updates, priority, publisher_dsn, false, schedule);
 END

@@ -25,6 +25,7 @@ CREATE TABLE replicate.capture_state (
     watermark  pg_lsn,
     last_gap   text,
     gap_lsn    pg_lsn,
+    gap_at     timestamptz,
     -- A backup of a subscriber from before this may need what has been trimmed.
     trimmed_until timestamptz,
     last_error text,

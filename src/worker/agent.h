@@ -22,6 +22,7 @@ typedef struct Agent
 	bool is_consistent;		  /* delivery is past the last cut, and the schema is complete */
 	bool is_ready;			  /* and no table is left to the loader */
 	TimestampTz run_began_at; /* zero unless there is a schedule */
+	XLogRecPtr run_until;
 	XLogRecPtr durable_lsn;
 	TimestampTz durable_at;
 	TimestampTz conflicts_fetched_at;

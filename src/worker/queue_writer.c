@@ -121,6 +121,7 @@ static int
 store_messages(QueueWriter *writer, XLogRecPtr *decoded_lsn)
 {
 	bool began = false;
+	bool has_new_slot = false;
 	int size = -1;
 	Message message;
 	Bytes body;
@@ -130,10 +131,15 @@ store_messages(QueueWriter *writer, XLogRecPtr *decoded_lsn)
 		if (message.kind != MESSAGE_PROGRESS)
 			began |= catalog_begin();
 		store_message(writer, &message, body);
+		has_new_slot |= message.kind == MESSAGE_NEW_SLOT;
 		*decoded_lsn = Max(*decoded_lsn, message.lsn);
 		size = Max(size, 0) + body.size;
 	}
 	catalog_end(began);
+
+	/* A gap makes scheduled runs due. */
+	if (has_new_slot)
+		registry_wake(WORKER_MANAGER);
 	return size;
 }
 

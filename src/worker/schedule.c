@@ -12,6 +12,7 @@
 #include "utils/timestamp.h"
 
 #include "api/api.h"
+#include "catalog/publisher.h"
 #include "publisher/wal.h"
 #include "worker/await.h"
 #include "worker/process.h"
@@ -28,11 +29,20 @@ ask(const char *sql, int32 subscription)
 	return catalog_query(sql, PARAMETERS(integer_to_text(subscription)))->count > 0;
 }
 
+static XLogRecPtr
+remote_goal(void)
+{
+	return rows_lsn(catalog_query("SELECT replicate.remote_goal($1::int) AS lsn",
+								  PARAMETERS(integer_to_text(current_publisher))),
+					0, "lsn");
+}
+
 /* The run stays due until it has ended. */
 void
 schedule_begin_run(Agent *agent)
 {
 	int32 id = agent->subscription->id;
+	XLogRecPtr goal;
 
 	if (!ask(
 			"SELECT FROM replicate.subscription_settings WHERE id = $1::int AND schedule IS NOT NULL",
@@ -40,6 +50,8 @@ schedule_begin_run(Agent *agent)
 		return;
 	ask("UPDATE replicate.subscription_state SET ran_at = NULL WHERE id = $1::int", id);
 	agent->run_began_at = GetCurrentTimestamp();
+	goal = publisher_is_remote() ? remote_goal() : publisher_lsn();
+	agent->run_until = Max(goal, agent->articles_read_at);
 }
 
 /* If it is, the subscriber is between transactions. */
@@ -50,9 +62,9 @@ schedule_run_is_over(Agent *agent, XLogRecPtr shown)
 		return false;
 
 	/* WAL without changes wakes no agent that has not asked for it. */
-	if (shown < agent->articles_read_at)
-		registry_request_capture(agent->articles_read_at, true);
-	return agent->is_ready && shown >= agent->articles_read_at &&
+	if (shown < agent->run_until)
+		registry_request_capture(agent->run_until, true);
+	return agent->is_ready && shown >= agent->run_until &&
 		   !ask("SELECT WHERE replicate.needs_delivery($1::int)", agent->subscription->id) &&
 		   applier_settle(agent->applier);
 }

@@ -109,6 +109,22 @@ ok(wait_for_reason($pub, qr/its schedule/), 'a run ends under load');
 $pub->stop_pgbench($load);
 $pub->call('synchronize', 's');
 is_deeply($sub->contents, $pub->contents, 'and the next goes on from there');
+
+# What only an agent can find out or mend does not wait for the schedule.
+wait_for_rest($pub, $sub);
+$pub->backlog(
+	'DELETE FROM item WHERE id = 1;' . $pub->slot_query('pg_drop_replication_slot(slot_name)'));
+converges($pub, $sub, 'a gap is mended', conflicts => 'extra');
+wait_for_rest($pub, $sub);
+my $epoch = $sub->sql('SELECT epoch FROM replicate.subscriber_positions');
+$pub->call('adopt');
+ok($sub->wait_for("SELECT epoch > $epoch FROM replicate.subscriber_positions"),
+	'adopt() fences the subscriber');
+wait_for_rest($pub, $sub);
+my $stranger = Replicate::Database->create($subscriber, 'stranger');
+$pub->sql("SELECT replicate.alter_subscription('s', dsn => '" . $stranger->dsn . "')");
+ok($pub->wait_for("SELECT last_error ~ 'has no record' FROM replicate.status"),
+	'a new dsn is looked at');
 drop_pair($pub, $sub);
 
 ($pub, $sub) = pull_pair($publisher, $subscriber, 'snapshots');

@@ -63,4 +63,25 @@ pull($sub, $dsn, publisher_dsn => $pub->dsn, init => 'nosync', verify => 'false'
 is($sub->sql('SELECT note FROM item WHERE id = 1'),
 	'trusted', 'verify => false takes the rows as they are');
 
+# A scheduled run takes more than one batch, and all that is queued if the publisher is down.
+for my $is_down (0, 1)
+{
+	$hub->sql("SELECT replicate.alter_subscription('s', schedule => '1 day')");
+	$sub->call('synchronize', 's');
+	wait_for_reason($hub, qr/its schedule/);
+	$pub->sql(
+		"INSERT INTO item SELECT max(id) + generate_series(1, 3000), repeat('x', 1000) FROM item;"
+		  x 8);
+	my $rows = $pub->sql('SELECT count(*) FROM item');
+	$hub->wait_for('SELECT pending_transactions = 8 FROM replicate.status');
+	$publisher->stop if $is_down;
+
+	$hub->sql("UPDATE replicate.subscription_state SET ran_at = ran_at - interval '1 day'");
+	$sub->call('resume_subscription', 's');
+	wait_for_reason($hub, qr/its schedule/);
+	is($sub->sql('SELECT count(*) FROM item'),
+		$rows,
+		'a run delivers the whole backlog' . ($is_down ? ' of a publisher that is down' : ''));
+}
+
 done_testing();

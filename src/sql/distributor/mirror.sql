@@ -48,7 +48,8 @@ BEGIN
         RETURN false;
     END IF;
     PERFORM replicate.reset_queue(source);
-    UPDATE replicate.capture_state SET last_gap = 'The publisher has been restored.' WHERE publisher = source;
+    UPDATE replicate.capture_state SET last_gap = 'The publisher has been restored.', gap_at = clock_timestamp()
+     WHERE publisher = source;
     PERFORM replicate.log_event(NULL, 'gap', format('Publisher "%s" has been restored.', name))
        FROM replicate.publisher_settings WHERE id = source;
     RETURN true;
