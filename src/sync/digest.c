@@ -160,6 +160,19 @@ rows_of(const Digest *digest, Side side)
 					digest->published ? digest->published : "true", digest->condition);
 }
 
+/*
+ * Those of the rows that pass a test on their hash.  That casts to the subscriber's types, so it
+ * must not be planned to run before a filter: a withheld value need not fit.
+ */
+static char *
+hashed_rows_of(const Digest *digest, Side side, const char *test)
+{
+	if (side == SIDE_SUBSCRIBER || digest->published == NULL)
+		return psprintf("%s AND %s", rows_of(digest, side), test);
+	return psprintf("(SELECT t.ctid, t.* FROM %s OFFSET 0) t WHERE %s", rows_of(digest, side),
+					test);
+}
+
 /* Returns the publisher's query for the ends of an integer key, or NULL if there is none. */
 char *
 digest_bounds_query(const Digest *digest)
@@ -276,11 +289,12 @@ char *
 digest_lookup_query(const Digest *digest, Side side, const char *identities)
 {
 	Digest unconditioned = *digest;
-
-	unconditioned.condition =
+	char *test =
 		psprintf("%s = ANY ('{%s}'::bigint[])", hash_columns(digest, side, true), identities);
+
+	unconditioned.condition = "true";
 	return psprintf("SELECT %s FROM %s ORDER BY 1, 2", listed_columns(digest, side),
-					rows_of(&unconditioned, side));
+					hashed_rows_of(&unconditioned, side, test));
 }
 
 /* Lists the rows of some buckets. */
@@ -289,6 +303,7 @@ digest_list_query(const Digest *digest, Side side, const Bitmapset *buckets)
 {
 	char *columns = listed_columns(digest, side);
 	StringInfo members = makeStringInfo();
+	char *test;
 
 	if (digest->by_range)
 		return psprintf(
@@ -298,6 +313,7 @@ digest_list_query(const Digest *digest, Side side, const Bitmapset *buckets)
 
 	for (int bucket = -1; (bucket = bms_next_member(buckets, bucket)) >= 0;)
 		appendStringInfo(members, "%s%d", members->len > 0 ? "," : "", bucket);
-	return psprintf("SELECT %s FROM %s AND (%s) = ANY ('{%s}'::bigint[]) ORDER BY 1, 2", columns,
-					rows_of(digest, side), bucket_expression(digest, side), members->data);
+	test =
+		psprintf("(%s) = ANY ('{%s}'::bigint[])", bucket_expression(digest, side), members->data);
+	return psprintf("SELECT %s FROM %s ORDER BY 1, 2", columns, hashed_rows_of(digest, side, test));
 }
