@@ -7,7 +7,6 @@
 #include "access/xact.h"
 #include "catalog/pg_authid.h"
 #include "miscadmin.h"
-#include "pgstat.h"
 #include "utils/memutils.h"
 #include "utils/timestamp.h"
 
@@ -17,10 +16,12 @@
 #include "pull/uplink.h"
 #include "remote/duplex.h"
 #include "remote/rendezvous.h"
+#include "remote/silence.h"
 #include "wait_event.h"
 #include "worker/hooks.h"
 
 #define RECHECK_MS 20
+#define DEADLOCK_CHECK_MS 1000
 
 PG_FUNCTION_INFO_V1(replicate_is_connected);
 PG_FUNCTION_INFO_V1(replicate_require_connected);
@@ -55,53 +56,45 @@ replicate_link_is_up(PG_FUNCTION_ARGS)
 	PG_RETURN_BOOL(uplink_has_flag(PG_GETARG_INT32(0), UPLINK_IS_UP));
 }
 
-/* The server cannot see that we wait for those sessions in turn. */
+/* No agent can see a subscription that is being created, so its session brings an uplink. */
 static void
-require_no_deadlock(void)
+await_answer(Remote *remote, const Dial *dial, Uplink *uplink)
 {
-	pgstat_clear_snapshot();
-	if (catalog_query(
-			"SELECT FROM pg_stat_activity WHERE application_name = 'replicate'"
-			" AND wait_event_type = 'Lock' AND pg_backend_pid() = ANY (pg_blocking_pids(pid))",
-			NO_PARAMETERS)
-			->count > 0)
-		ereport(ERROR, errcode(ERRCODE_T_R_DEADLOCK_DETECTED),
-				errmsg("the distributor cannot look at tables that this transaction has locked"),
-				errhint("Commit first."));
-}
+	Silence silence = silence_begin(remote);
 
-/* No agent can see a subscription that is being created, so the session does its work. */
-static void
-relay_until_answered(Uplink *uplink, Remote *caller)
-{
-	while (!duplex_has_answer(caller))
+	while (!duplex_has_answer(remote))
 	{
 		CHECK_FOR_INTERRUPTS();
-		if (uplink_take_turn(uplink, false, duplex_socket(caller)) != NULL)
-			require_no_deadlock();
+		if (GetCurrentTimestamp() >= silence.look_at)
+			silence_look(&silence);
+		else if (uplink != NULL ? uplink_take_turn(uplink, false, duplex_socket(remote)) != NULL
+								: !remote_idle(remote, DEADLOCK_CHECK_MS))
+			catalog_query("SELECT replicate.require_no_deadlock($1)", PARAMETERS(dial->name));
 	}
+	silence_end(&silence);
 }
 
-/* Takes the fields of a Dial, a request, and whether to bring a link along. */
+/* Takes the fields of a Dial, a request, and whether that brings a link and needs one. */
 Datum
 replicate_call_distributor(PG_FUNCTION_ARGS)
 {
 	MemoryContext context =
 		AllocSetContextCreate(CurrentMemoryContext, "call", ALLOCSET_DEFAULT_SIZES);
 	MemoryContext caller = MemoryContextSwitchTo(context);
-	Dial dial = {PG_GETARG_STRING(0), PG_GETARG_STRING(1), PG_GETARG_BOOL(2), PG_GETARG_STRING(3)};
+	Dial dial = {PG_GETARG_STRING(0), PG_GETARG_STRING(1), PG_GETARG_STRING(2), PG_GETARG_BOOL(3),
+				 PG_GETARG_STRING(4)};
 	Uplink *uplink;
 	Remote *remote;
 	char *answer;
 	Datum result;
 
 	api_require_internal_call();
-	uplink = PG_GETARG_BOOL(5) ? uplink_open(dial, false) : NULL;
+	uplink = PG_GETARG_BOOL(6) ? uplink_open(dial, false) : NULL;
 	remote = uplink_connect(&dial);
 	remote_relay_notices(remote);
-	duplex_start_query(remote, serve_call, PG_GETARG_STRING(4));
-	if (uplink != NULL)
-		relay_until_answered(uplink, remote);
+	duplex_start_query(remote, serve_call, PG_GETARG_STRING(5));
+	if (PG_GETARG_BOOL(7))
+		await_answer(remote, &dial, uplink);
 	answer = remote_text(remote_receive_rows(remote), 0, "answer");
 
 	MemoryContextSwitchTo(caller);

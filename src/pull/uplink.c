@@ -20,11 +20,17 @@
 #define HEARTBEAT_MS 1000
 #define MESSAGES_PER_TURN 16
 
+/* The lock is a mark for replicate.require_no_deadlock(). */
+static const char prepare_session[] =
+	"SELECT set_config('client_encoding', $1, false),"
+	" pg_try_advisory_lock_shared(hashtext('replicate.pull'), hashtext($2))";
+
 Dial
 uplink_read_dial(const Rows *rows)
 {
-	return (Dial){rows_text(rows, 0, "dsn"), rows_text(rows, 0, "local_dsn"),
-				  rows_boolean(rows, 0, "needs_password"), rows_text(rows, 0, "greeting")};
+	return (Dial){rows_text(rows, 0, "name"), rows_text(rows, 0, "dsn"),
+				  rows_text(rows, 0, "local_dsn"), rows_boolean(rows, 0, "needs_password"),
+				  rows_text(rows, 0, "greeting")};
 }
 
 Remote *
@@ -78,7 +84,7 @@ log_in(Uplink *uplink, const TunnelMessage *request, MemoryContext context)
 
 	MemoryContextSwitchTo(context);
 	session = remote_connect(uplink->dial.local_dsn, uplink->dial.needs_password);
-	remote_query(session, "SELECT set_config('client_encoding', $1, false)", PARAMETERS(encoding));
+	remote_query(session, prepare_session, PARAMETERS(encoding, uplink->dial.name));
 	duplex_greet(session, greeting);
 	tunnel_send(&uplink->tunnel, TUNNEL_DATA, request->channel, bytes_of(greeting));
 	tunnel_add_channel(&uplink->tunnel, context, request->channel, duplex_socket(session))

@@ -10,9 +10,10 @@
 #include "pull/tunnel.h"
 #include "remote/connection.h"
 
-/* See replicate.dial_of(). */
+/* See replicate.begin_pulling(). */
 typedef struct Dial
 {
+	char *name;
 	char *dsn;
 	char *local_dsn;
 	bool needs_password;

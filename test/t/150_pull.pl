@@ -2,6 +2,7 @@
 use strict;
 use warnings FATAL => 'all';
 
+use PostgreSQL::Test::Utils;
 use Replicate::Pull;
 use Replicate::Test;
 use Test::More;
@@ -113,6 +114,10 @@ for my $side ($sub, $pub)
 pulls_all($pub, $sub, 'the subscriber is mended');
 fails_with($sub, "SELECT replicate.validate('s', '{absent}')",
 	qr/absent/, qr/\S/, "the distributor's error arrives with its hint");
+$sub->sql('DELETE FROM item WHERE id = 1');
+fails_with($sub, "BEGIN; LOCK item IN SHARE MODE; SELECT replicate.resync('s', '{item}')",
+	qr/has locked/, qr/Commit/, 'a call does not wait for its own locks');
+$sub->call('resync', 's', '{item}');
 
 # Pausing and skipping.
 $sub->sql("BEGIN; SELECT replicate.pause_subscription('s'); ROLLBACK");
@@ -139,6 +144,10 @@ $sub->sql("INSERT INTO item VALUES (6, 'local')");
 $pub->sql("INSERT INTO item VALUES (6, 'six')");
 fails_with($sub, $sub->sync_call, qr/stopped: conflict/, qr/resync/, 'wait_for_sync names a stop');
 stops_with($sub, qr/insert_exists/, 'the status on the subscriber');
+like(
+	$sub->sql("SET ROLE pg_monitor; SELECT error_key, last_error, hint FROM replicate.status"),
+	qr/^\|error \w+, whose text is withheld[^|]*\|$/,
+	'shows pg_monitor no row');
 $sub->call('reinitialize', 's');
 pulls_all($pub, $sub, 'reinitialize');
 
@@ -181,6 +190,16 @@ stops_with($sub, qr/dormant/, 'a dormant subscription');
 $pub->sql('SELECT replicate.adopt(); DELETE FROM item WHERE id = 3');
 pulls_all($pub, $sub, 'goes on after adopt()');
 is($pub->sql('SELECT role FROM replicate.grants'), 'branch', 'which brings the grants back too');
+
+# So does a dump, which the subscriber can be pointed at.
+my $dump = PostgreSQL::Test::Utils::tempdir . '/dump';
+$pub->start('pg_dump', '--format=custom', "--file=$dump")->finish or die 'pg_dump failed';
+$pub->sql('DROP EXTENSION replicate');
+$pub = Replicate::Database->create($publisher, 'restored');
+$pub->start('pg_restore', '--exit-on-error', $dump, '--dbname')->finish or die 'pg_restore failed';
+$pub->sql("SELECT replicate.adopt(); UPDATE item SET note = 'restored' WHERE id = 1");
+$sub->sql("SELECT replicate.alter_subscription('s', dsn => '" . $pub->dsn . "')");
+pulls_all($pub, $sub, 'a distributor that is restored from a dump');
 
 # The publisher changes roles with a push subscriber.
 my $heir = Replicate::Database->create($publisher, 'heir');

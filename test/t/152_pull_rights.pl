@@ -179,6 +179,30 @@ $pub->sql("INSERT INTO item VALUES (4, 'south', '1')");
 $pub->call('grant_publication', 'p', 'north', '{"region": "south"}');
 ok($sub->wait_for('SELECT count(*) = 3 FROM item'), 'a new grant lets it go on by itself');
 
+$pub->sql('ALTER ROLE north RENAME TO polar');
+$pub->call('grant_publication', 'p', 'polar', '{"region": "north"}');
+$sub->sql("SELECT replicate.alter_subscription('s', dsn => '" . $pub->dsn . " user=polar')");
+$sub->sync;
+is(ids(), '{1,2,3}', 'it follows the grant of a role that has been renamed');
+$pub->sql('ALTER ROLE polar RENAME TO north');
+
+# A withheld row need not fit the subscriber's types.
+$pub->sql(
+	q{
+	CREATE TABLE part (id bigint, kind text, item int REFERENCES item, PRIMARY KEY (id, kind));
+	INSERT INTO part VALUES (1, 'a', 1), (77777777777, 'a', 7777);
+	SELECT replicate.create_publication('parts', '{}');
+	SELECT replicate.add_article('parts', 'item', row_filter => $$region = 'north'$$);
+	SELECT replicate.add_article('parts', 'part', join_filter => 'item')});
+my $narrow = Replicate::Database->create($subscriber, 'narrow');
+$narrow->sql('CREATE TABLE part (id int, kind text, item int, PRIMARY KEY (id, kind))');
+$pub->subscribe($narrow, name => 'narrow', publication => 'parts');
+$pub->sync('narrow');
+$narrow->sql('DELETE FROM part');
+is($pub->sql("SELECT inserted FROM replicate.resync('narrow', '{part}')"),
+	1, 'a comparison casts only what a join filter lets through');
+$pub->call('drop_subscription', 'narrow');
+
 # On the subscriber, a lesser role needs passwords, and gets no rights from its subscription.
 for my $node ($publisher, $subscriber)
 {

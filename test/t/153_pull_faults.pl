@@ -47,11 +47,22 @@ like(
 	$sub->error("SELECT replicate.wait_for_sync('s', '500 ms')"),
 	qr/timed out.*It is retrying.*distributor/s,
 	'wait_for_sync times out with the cause');
-$sub->call('pause_subscription', 's');
+$sub->sql(
+	"SELECT replicate.resume_subscription('s'); SELECT replicate.pause_subscription('s');" x 51);
 is($sub->status('state'), 'paused', 'it can be paused all the same');
 $link->restore;
 ok($pub->wait_for_state('paused'), 'of which the distributor hears later');
 $sub->call('resume_subscription', 's');
+
+# The next call can come before the agent has told the distributor.
+$link->cut;
+$sub->call('pause_subscription', 's');
+$sub->wait_for('SELECT last_error IS NOT NULL FROM replicate.pull_state');
+$sub->wait_for(
+	"SELECT count(*) = 0 FROM pg_stat_activity WHERE backend_type = 'replicate pull agent'");
+$link->restore;
+is($sub->error("SELECT replicate.resume_subscription('s')"), '', 'a resume overtakes a pause');
+pulls_all($pub, $sub, 'and delivery goes on');
 
 # Another release on either side.
 for my $side ($pub, $sub)

@@ -65,6 +65,17 @@ BEGIN
 END
 $$;
 
+-- A subscription whose role has been renamed or dropped passes to the granted role that has its secret.
+CREATE FUNCTION replicate.follow_role(role oid, request jsonb) RETURNS void
+LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
+    WITH heir AS (
+        UPDATE replicate.subscription_settings SET pulled_by = pg_get_userbyid(role)
+         WHERE dsn = replicate.address_in(request) AND pulled_by NOT IN (SELECT rolname FROM pg_roles)
+           AND replicate.granted_parameters(publication_id, role) IS NOT NULL
+        RETURNING publication_id)
+    SELECT replicate.follow_grants(publication_id) FROM heir
+$$;
+
 -- The publication that a new subscription means.  An origin says of which publisher.
 CREATE FUNCTION replicate.find_pulled_offer(request jsonb) RETURNS replicate.offered_publications
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
@@ -102,6 +113,7 @@ BEGIN
            SELECT FROM replicate.subscription_settings WHERE dsn = replicate.address_in(request)) THEN
         PERFORM replicate.require_grant((replicate.find_pulled_offer(request)).id, role);
     ELSIF NOT EXISTS (SELECT FROM replicate.dropped_subscriptions WHERE dsn = replicate.address_in(request)) THEN
+        PERFORM replicate.follow_role(role, request);
         PERFORM replicate.find_own_subscription(role, request);
     END IF;
     RETURN replicate.address_in(request);
@@ -135,7 +147,10 @@ BEGIN
     status.last_error := left(status.last_error, 2000);
     status.hint := left(status.hint, 2000);
     status.error_key := CASE WHEN length(status.error_key::text) < 2000 THEN status.error_key END;
-    RETURN to_jsonb(status);
+
+    -- The code says who may read the text there.  A finding has none, but can quote an error.
+    RETURN to_jsonb(status) || jsonb_build_object('error_code', coalesce(
+        code, CASE WHEN status.last_error ~ '^validation fails|changes do not arrive' THEN '' END));
 END
 $$;
 
@@ -371,6 +386,7 @@ RETURNS jsonb LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     s replicate.subscription_settings;
 BEGIN
+    PERFORM replicate.follow_role(role, request) WHERE function = 'alter_subscription';
     IF function NOT IN ('create_subscription', 'await_farewell') THEN
         s := replicate.find_own_subscription(role, request);
         PERFORM replicate.require_modest(role, s.publication_id, a);

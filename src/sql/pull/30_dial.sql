@@ -1,7 +1,8 @@
 -- How a pull subscriber reaches its distributor and itself, and what its agent records.
 
 CREATE FUNCTION replicate.call_distributor(
-    dsn text, local_dsn text, needs_password boolean, greeting text, request text, brings_link boolean)
+    name text, dsn text, local_dsn text, needs_password boolean, greeting text, request text, brings_link boolean,
+    needs_link boolean)
 RETURNS text LANGUAGE c STRICT AS 'MODULE_PATHNAME', 'replicate_call_distributor';
 
 CREATE FUNCTION replicate.link_is_up(subscription int) RETURNS boolean
@@ -36,8 +37,27 @@ CREATE FUNCTION replicate.greeting_of(p replicate.pull_settings) RETURNS jsonb L
 RETURN jsonb_build_object('protocol', replicate.pull_protocol(), 'name', (p).name, 'secret', (p).secret,
                           'publication', (p).publication, 'database', (p).identity);
 
--- Runs calls on the distributor in one transaction, and returns the rows of the last or raises its error.
-CREATE FUNCTION replicate.send_calls(p replicate.pull_settings, calls jsonb, rehearses boolean DEFAULT false)
+-- The server cannot see that this session waits for the distributor's in turn.  pull/uplink.c marks those.
+CREATE FUNCTION replicate.require_no_deadlock(name text) RETURNS void
+LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
+    WITH RECURSIVE awaited(pid) AS (
+        SELECT pid FROM pg_locks JOIN pg_database d ON d.oid = database
+         WHERE datname = current_database() AND locktype = 'advisory'
+           AND (classid, objid) = (hashtext('replicate.pull')::oid, hashtext(name)::oid)
+        UNION
+        SELECT unnest(pg_blocking_pids(pid)) FROM awaited)
+    SELECT replicate.fail('deadlock_detected',
+                          format('subscription "%s" waits for what this transaction has locked', name),
+                          'Commit first.')
+      FROM awaited WHERE pid = pg_backend_pid()
+$$;
+
+/*
+ * Runs calls on the distributor in one transaction, and returns the rows of the last or raises its error.
+ * needs_link says that they wait for work in this database.
+ */
+CREATE FUNCTION replicate.send_calls(
+    p replicate.pull_settings, calls jsonb, rehearses boolean DEFAULT false, needs_link boolean DEFAULT false)
 RETURNS jsonb LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     is_new CONSTANT boolean := calls #>> '{0, function}' = 'create_subscription';
@@ -46,8 +66,9 @@ DECLARE
     answer jsonb;
 BEGIN
     answer := replicate.call_distributor(
-        p.dsn, replicate.local_dsn_of(p), p.needs_password, greeting::text,
-        (greeting || jsonb_build_object('calls', calls, 'rehearses', rehearses))::text, is_new);
+        p.name, p.dsn, replicate.local_dsn_of(p), p.needs_password, greeting::text,
+        (greeting || jsonb_build_object('calls', calls, 'rehearses', rehearses))::text, is_new,
+        is_new OR needs_link);
     PERFORM replicate.fail(code, message, coalesce(hint, 'The distributor''s log may have more.'), detail)
        FROM jsonb_to_record(answer -> 'error') e(code text, message text, hint text, detail text)
       WHERE answer ? 'error';
@@ -140,6 +161,12 @@ SELECT s.*
            known - CASE WHEN is_up THEN '{}'::text[]
                         ELSE '{lag, pending_transactions, pending_commands, rate, catch_up_in}' END
            || jsonb_build_object('subscription', name, 'publication', publication)
+           -- As on the distributor, pg_monitor sees nothing that may quote rows.
+           || CASE WHEN replicate.may_see_error('') THEN '{}' ELSE jsonb_build_object(
+                  'last_error', replicate.visible_error(known ->> 'last_error', known ->> 'error_code'),
+                  'hint', CASE WHEN replicate.may_see_error(known ->> 'error_code') IS NOT FALSE
+                               THEN known -> 'hint' END,
+                  'error_key', NULL) END
            || CASE WHEN rank IS NULL THEN '{}' ELSE jsonb_build_object(
                   'state', fault.state, 'last_error', problem, 'hint', advice, 'waiting_for', wait) END) s;
 

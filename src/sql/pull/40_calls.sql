@@ -64,7 +64,7 @@ DECLARE
 BEGIN
     PERFORM replicate.require_unwritten();
     PERFORM replicate.require_link(p, deadline);
-    rows := replicate.send_calls(p, jsonb_build_array(replicate.one_call(function, arguments)));
+    rows := replicate.send_calls(p, jsonb_build_array(replicate.one_call(function, arguments)), needs_link => true);
     PERFORM replicate.release_link(p.id);
     RETURN rows;
 END
@@ -141,20 +141,27 @@ LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     functions CONSTANT text[] := ARRAY(SELECT call ->> 'function' FROM replicate.pull_requests
                                         WHERE subscription = p.id);
-    -- An agent that is about to be replaced is not worth waiting for.
+    -- An agent is not worth waiting for if it is about to be replaced, or waits for the requests that we take.
     has_agent CONSTANT boolean := replicate.link_is_up(p.id)
-        OR (SELECT age(xmin) > 0 FROM replicate.pull_settings WHERE id = p.id);
+        OR (SELECT age(xmin) > 0 FROM replicate.pull_settings WHERE id = p.id) AND NOT EXISTS (
+            SELECT FROM replicate.pull_requests WHERE subscription = p.id AND transaction <> pg_current_xact_id());
 BEGIN
     PERFORM replicate.send_calls(p, replicate.take_pull_requests(p.id));
     IF has_agent THEN
         PERFORM replicate.hold_link(p.id, replicate.link_deadline());
         PERFORM replicate.release_link(p.id);
+    ELSE
+        PERFORM replicate.restart_pull_agent(p.id);
     END IF;
 EXCEPTION WHEN connection_exception THEN
     IF NOT functions <@ '{pause_subscription, resume_subscription}' THEN
         RAISE;
     END IF;
     RAISE NOTICE 'the distributor cannot be reached, and will be told when it can' USING DETAIL = SQLERRM;
+
+    -- However long that takes, the last pause and the last resume say it all.
+    DELETE FROM replicate.pull_requests WHERE subscription = p.id AND id NOT IN (
+        SELECT max(id) FROM replicate.pull_requests WHERE subscription = p.id GROUP BY call);
     PERFORM replicate.restart_pull_agent(p.id);
 END
 $$;
@@ -163,12 +170,13 @@ $$;
 CREATE FUNCTION replicate.complete_drop(p replicate.pull_settings) RETURNS void
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
-    calls CONSTANT jsonb := replicate.take_pull_requests(p.id);
-    is_registered CONSTANT boolean :=
-        p.identity = replicate.server_identity() AND NOT calls @> '[{"function": "create_subscription"}]';
+    is_registered CONSTANT boolean := p.identity = replicate.server_identity() AND NOT EXISTS (
+        SELECT FROM replicate.pull_requests WHERE subscription = p.id AND call ->> 'function' = 'create_subscription');
 BEGIN
     PERFORM replicate.hold_link(p.id, replicate.link_deadline())
       WHERE is_registered AND replicate.is_preloaded();
+    PERFORM replicate.query_latest('DELETE FROM replicate.pull_requests WHERE subscription = $1::int RETURNING id',
+                                   p.id::text);
     PERFORM replicate.query_latest('DELETE FROM replicate.pull_state WHERE id = $1::int RETURNING id',
                                    p.id::text);
     PERFORM replicate.send_drop(p) WHERE is_registered;
