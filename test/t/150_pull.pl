@@ -217,6 +217,22 @@ stops_with($sub, qr/dropped on the distributor/, 'a drop on the distributor');
 $sub->call('drop_subscription', 's');
 is(subscriptions(), '0 0', 'and the subscriber can then drop its half');
 
+# A pull subscriber is promoted, and its publisher comes back as a subscriber.
+my $lost = Replicate::Database->create($publisher, 'lost');
+my $successor = Replicate::Database->create($publisher, 'successor');
+$_->sql('CREATE EXTENSION replicate') for $lost, $successor;
+$lost->sql('CREATE TABLE item (id int PRIMARY KEY); INSERT INTO item VALUES (1)');
+$lost->publish;
+pull($successor, $lost);
+$successor->sql("SELECT replicate.promote('s', 'p'); INSERT INTO item VALUES (2)");
+$lost->sql('INSERT INTO item VALUES (3)');
+stops_with($lost, qr/has been promoted/, 'the publisher of a promoted subscriber');
+$successor->call('drop_subscription', 's');
+$lost->call('drop_publication', 'p');
+$successor->subscribe($lost, init => 'nosync');
+$successor->sync;
+is($lost->sql('SELECT array_agg(id ORDER BY id) FROM item'), '{1,2}', 'follows it from then on');
+
 # Two encodings, one of which lacks a character that the status quotes.
 $subscriber->safe_psql('postgres', "CREATE DATABASE latin ENCODING 'LATIN1' TEMPLATE template0");
 my $latin = Replicate::Database->new($subscriber, 'latin');
