@@ -93,7 +93,20 @@ catches_up($pub, $sub, 'nothing is lost or doubled by crashes');
 # Backups become subscribers of their own.
 my $copy = Replicate::Database->new(start_copy($subscriber, 'base', 'copy'), 'bank');
 stops_with($copy, qr/copy of the subscriber/, 'a copy of the subscriber');
-$copy->call('drop_subscription', 's');
+
+# One that is resumed shuts the original out, until that is resumed in turn.
+my $heir = Replicate::Database->new(start_copy($subscriber, 'base', 'heir'), 'bank');
+for my $case ([ $heir, $sub ], [ $sub, $heir ])
+{
+	my ($winner, $loser) = @$case;
+
+	$winner->call('resume_subscription', 's');
+	$pub->sql("UPDATE branch SET name = name || '!'");
+	pulls_all($pub, $winner, 'the subscriber that was last resumed gets the rows');
+	stops_with($loser, qr/taken over by a copy/, 'the other');
+}
+$_->call('drop_subscription', 's') for $copy, $heir;
+$heir->{node}->stop;
 my $twin = Replicate::Database->new(start_copy($publisher, 'base', 'twin'), 'bank');
 for my $case ([ copy => $copy ], [ twin => $twin ])
 {

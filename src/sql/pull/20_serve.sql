@@ -1,8 +1,9 @@
 /*
  * What a distributor does for its pull subscribers.
  *
- * A request has the "protocol", the subscription's "name", "secret" and "publication", and for serve_pull() its
- * "calls", each a "function" with "arguments".  None of that is trusted, and these run as a superuser.
+ * A request has the "protocol", the subscription's "name", "secret" and "publication", the subscriber's identity as
+ * "database", and for serve_pull() its "calls", each a "function" with "arguments".  None of that is trusted, and
+ * these run as a superuser.
  */
 
 CREATE PROCEDURE replicate.relay_pull(request text, is_lasting boolean)
@@ -35,17 +36,21 @@ LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
      WHERE request ->> 'secret' IS NULL;
 $$;
 
-CREATE FUNCTION replicate.address_in(request jsonb) RETURNS text LANGUAGE sql IMMUTABLE
-RETURN replicate.pull_address((request ->> 'secret')::uuid);
+CREATE FUNCTION replicate.address_in(request jsonb) RETURNS text LANGUAGE sql STABLE
+RETURN replicate.pull_address((request ->> 'secret')::uuid, coalesce(request ->> 'database', ''));
+
+CREATE FUNCTION replicate.has_secret(request jsonb, s replicate.subscription_settings) RETURNS boolean
+LANGUAGE sql STABLE
+RETURN (s).pulled_by IS NOT NULL AND right((s).dsn, 32) = replicate.pull_proof((request ->> 'secret')::uuid);
 
 -- Takes the secret, the subscription's role unless that is gone, and a grant that fits its parameters.
-CREATE FUNCTION replicate.find_own_subscription(role oid, request jsonb) RETURNS replicate.subscription_settings
-LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+CREATE FUNCTION replicate.find_own_subscription(role oid, request jsonb, accepts_copy boolean DEFAULT false)
+RETURNS replicate.subscription_settings LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     s replicate.subscription_settings;
     granted jsonb;
 BEGIN
-    SELECT * INTO s FROM replicate.subscription_settings WHERE dsn = replicate.address_in(request);
+    SELECT * INTO s FROM replicate.subscription_settings o WHERE replicate.has_secret(request, o);
     IF NOT FOUND THEN
         PERFORM replicate.refuse_dormant('subscription', request ->> 'name');
         PERFORM replicate.fail('undefined_object',
@@ -60,6 +65,10 @@ BEGIN
         PERFORM replicate.fail('insufficient_privilege',
             format('permission denied for subscription "%s"', s.name),
             format('Connect as role "%s", and have the publication granted to it again.', s.pulled_by));
+    ELSIF s.dsn <> replicate.address_in(request) AND NOT accepts_copy THEN
+        PERFORM replicate.fail('undefined_object',
+            format('subscription "%s" has been taken over by a copy of this subscriber', s.name),
+            format('To take it back, run SELECT replicate.resume_subscription(%L); or else drop it here.', s.name));
     END IF;
     RETURN s;
 END
@@ -69,8 +78,8 @@ $$;
 CREATE FUNCTION replicate.follow_role(role oid, request jsonb) RETURNS void
 LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
     WITH heir AS (
-        UPDATE replicate.subscription_settings SET pulled_by = pg_get_userbyid(role)
-         WHERE dsn = replicate.address_in(request) AND pulled_by NOT IN (SELECT rolname FROM pg_roles)
+        UPDATE replicate.subscription_settings s SET pulled_by = pg_get_userbyid(role)
+         WHERE replicate.has_secret(request, s) AND pulled_by NOT IN (SELECT rolname FROM pg_roles)
            AND replicate.granted_parameters(publication_id, role) IS NOT NULL
         RETURNING publication_id)
     SELECT replicate.follow_grants(publication_id) FROM heir
@@ -310,6 +319,22 @@ $$;
 CREATE FUNCTION replicate.subscriber_address(role oid, request jsonb) RETURNS text LANGUAGE sql STABLE
 RETURN format('%s, role %s', request ->> 'database', role);
 
+-- The copy of the subscriber that resumes a subscription has it from then on, wherever that one stands.
+CREATE FUNCTION replicate.follow_subscriber(role oid, request jsonb) RETURNS void
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    s CONSTANT replicate.subscription_settings := replicate.find_own_subscription(role, request, true);
+BEGIN
+    IF s.dsn <> replicate.address_in(request) THEN
+        PERFORM replicate.claim_subscription(s.name);
+        UPDATE replicate.subscription_settings
+           SET dsn = replicate.address_in(request), address = replicate.subscriber_address(role, request)
+         WHERE id = s.id;
+        UPDATE replicate.subscription_state SET ready_stamp = NULL WHERE id = s.id;
+    END IF;
+END
+$$;
+
 CREATE FUNCTION replicate.register_pull(role oid, request jsonb, a replicate.pull_arguments) RETURNS void
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
@@ -320,7 +345,7 @@ BEGIN
     a.updates := coalesce(a.updates, CASE offer.kind WHEN 'merge' THEN 'queued' END);
     PERFORM replicate.require_modest(role, offer.id, a);
     PERFORM replicate.fail('duplicate_object', 'another subscription has that secret', 'Try again.')
-       FROM replicate.subscription_settings WHERE dsn = link;
+       FROM replicate.subscription_settings s WHERE replicate.has_secret(request, s);
     IF NOT replicate.take_up(role, request, offer.id, a) THEN
         PERFORM replicate.create_subscription(
             request ->> 'name', offer.name, link, init => a.init, verify => a.verify, lsn => a.lsn,
@@ -451,6 +476,9 @@ BEGIN
     -- A client that does not read a notice would stop us, with our locks.
     PERFORM set_config('client_min_messages', 'error', true)
       WHERE request -> 'rehearses' = 'true' OR NOT replicate.is_superuser(role);
+    PERFORM replicate.follow_subscriber(role, request)
+      WHERE request -> 'calls' @> '[{"function": "resume_subscription"}]'
+        AND NOT request -> 'calls' @> '[{"function": "create_subscription"}]';
     FOR call IN SELECT jsonb_array_elements(request -> 'calls') LOOP
         rows := replicate.call_for(role, request, coalesce(call ->> 'function', ''),
                                    jsonb_populate_record(NULL::replicate.pull_arguments, call -> 'arguments'));

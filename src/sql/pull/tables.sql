@@ -15,9 +15,15 @@ CREATE TABLE replicate.pull_grants (
     PRIMARY KEY (publication_id, grantee)
 );
 
--- Only the subscriber has the secret.  See remote/rendezvous.c.
-CREATE FUNCTION replicate.pull_address(secret uuid) RETURNS text LANGUAGE sql IMMUTABLE STRICT
-RETURN 'service=replicate_pull_' || left(encode(sha256(uuid_send(secret)), 'hex'), 32);
+-- Only the subscriber and its copies have the secret.
+CREATE FUNCTION replicate.pull_proof(secret uuid) RETURNS text LANGUAGE sql IMMUTABLE STRICT
+RETURN left(encode(sha256(uuid_send(secret)), 'hex'), 32);
+
+-- Each copy has its own, so that none can be taken for another.  See remote/rendezvous.c.
+CREATE FUNCTION replicate.pull_address(secret uuid, identity text) RETURNS text LANGUAGE sql STABLE STRICT
+RETURN 'service=replicate_pull_'
+    || left(encode(sha256(uuid_send(secret) || convert_to(identity, getdatabaseencoding())), 'hex'), 16)
+    || replicate.pull_proof(secret);
 
 -- True also for a push subscription's connection string.
 CREATE FUNCTION replicate.is_connected(dsn text) RETURNS boolean

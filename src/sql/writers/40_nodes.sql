@@ -230,7 +230,8 @@ $$;
 
 CREATE FUNCTION replicate.way_back(description jsonb) RETURNS text LANGUAGE sql STABLE
     RETURN coalesce(description ->> 'return_dsn', (
-        SELECT dsn FROM replicate.pull_settings WHERE replicate.pull_address(secret) = description ->> 'dsn'));
+        SELECT dsn FROM replicate.pull_settings
+         WHERE replicate.pull_address(secret, identity) = description ->> 'dsn'));
 
 -- Runs on the other node whenever its sponsor's agent starts.  Returns whether it takes writes.
 CREATE FUNCTION replicate.prepare_node(description jsonb) RETURNS jsonb
