@@ -25,7 +25,10 @@ sub names_fault
 {
 	my ($cause, $test_name) = @_;
 	local $Test::Builder::Level = $Test::Builder::Level + 1;
-	return ok($dist->wait_for("SELECT state = 'retrying' AND last_error ~ '$cause' FROM replicate.status"), $test_name);
+	return ok(
+		$dist->wait_for(
+			"SELECT state = 'retrying' AND last_error ~ '$cause' FROM replicate.status"),
+		$test_name);
 }
 
 sub write_rows
@@ -61,7 +64,8 @@ $publisher->append_conf('pg_hba.conf', "local all courier scram-sha-256\n$hba");
 $publisher->reload;
 $dist->call('alter_publisher', 'source', "$login password=old");
 $dist->sync;
-$pub->sql("ALTER ROLE courier PASSWORD 'new';
+$pub->sql(
+	"ALTER ROLE courier PASSWORD 'new';
            SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE usename = 'courier'");
 write_rows();
 names_fault('password authentication failed', 'a rotated password is named');
@@ -92,14 +96,17 @@ $pub->stop_pgbench($load);
 catches_up($dist, $sub, 'the publisher goes on while the distributor is down');
 
 my $clone = Replicate::Database->new(start_copy($distributor, 'plain', 'clone'), 'bank');
-ok($clone->wait_for("SELECT state = 'stopped' AND hint ~ 'adopt' FROM replicate.status"), 'a copy of the distributor stays idle');
+ok($clone->wait_for("SELECT state = 'stopped' AND hint ~ 'adopt' FROM replicate.status"),
+	'a copy of the distributor stays idle');
 write_rows();
 catches_up($dist, $sub, 'and takes nothing from the original');
 $clone->call('adopt');
 $clone->{publisher} = $pub;
 write_rows();
 is_mended_by_itself($clone, $sub, qr/gap/, 'once adopted, it finds the gap');
-ok($dist->wait_for("SELECT last_error ~ 'another copy of this distributor' FROM replicate.capture_status"), 'and the original is fenced off');
+ok( $dist->wait_for(
+		"SELECT last_error ~ 'another copy of this distributor' FROM replicate.capture_status"),
+	'and the original is fenced off');
 $distributor->stop('immediate');
 ($dist, $distributor) = ($clone, $clone->{node});
 
@@ -109,14 +116,17 @@ more_rows($sub);
 my $before = $pub->sql('SELECT pg_current_wal_lsn()');
 $dist->wait_for("SELECT durable_lsn > '$before' FROM replicate.subscription_state");
 more_rows($sub) for 1 .. 3;
-is($pub->sql(slot_passes($before)), 'f', 'with sync_with_backup the publisher keeps its WAL, while delivery goes on');
-wait_until('a backup that releases WAL', sub {
-	my $reached = $dist->sql('SELECT pg_current_wal_lsn()');
-	system_or_bail('rm', '-rf', $distributor->backup_dir . '/synced');
-	$distributor->backup('synced');
-	$dist->call('backup_completed', $reached);
-	return $pub->sql(slot_passes($before)) eq 't';
-});
+is($pub->sql(slot_passes($before)),
+	'f', 'with sync_with_backup the publisher keeps its WAL, while delivery goes on');
+wait_until(
+	'a backup that releases WAL',
+	sub {
+		my $reached = $dist->sql('SELECT pg_current_wal_lsn()');
+		system_or_bail('rm', '-rf', $distributor->backup_dir . '/synced');
+		$distributor->backup('synced');
+		$dist->call('backup_completed', $reached);
+		return $pub->sql(slot_passes($before)) eq 't';
+	});
 more_rows($sub);
 my $mendings = events($dist, 'mending');
 restore($distributor, 'synced');
@@ -136,11 +146,17 @@ $pub->sql("INSERT INTO branch VALUES (4, 'queued')");
 $dist->wait_for('SELECT pending_transactions = 1 FROM replicate.status');
 restore($publisher, 'cold');
 fill_queue($pub, 1);
-ok($dist->wait_for("SELECT last_error ~ 'undelivered transactions that it has lost' FROM replicate.capture_status"),
+ok( $dist->wait_for(
+		"SELECT last_error ~ 'undelivered transactions that it has lost' FROM replicate.capture_status"
+	),
 	'the queue outlives a restore of the publisher');
 $dist->call('resume_subscription', 's');
-stops_with($dist, qr/transactions that this publisher does not/, 'once it is delivered, the subscription');
-is(resync($dist, "tables => '{branch}', direction => 'to_publisher'"), 'branch 2 0 0', 'what was lost can be brought back');
+stops_with(
+	$dist,
+	qr/transactions that this publisher does not/,
+	'once it is delivered, the subscription');
+is(resync($dist, "tables => '{branch}', direction => 'to_publisher'"),
+	'branch 2 0 0', 'what was lost can be brought back');
 $dist->call('reinitialize', 's');
 is_mended($dist, $sub, 'and delivery goes on');
 

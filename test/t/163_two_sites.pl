@@ -15,8 +15,12 @@ $dist->sql('CREATE EXTENSION replicate');
 my @sites;
 for my $name (qw(east west))
 {
-	my ($oltp, $reports) = database_pair(start_publisher("${name}_oltp"), start_subscriber("${name}_reports"), $name, $BANK);
-	$oltp->sql(q{
+	my ($oltp, $reports) = database_pair(
+		start_publisher("${name}_oltp"),
+		start_subscriber("${name}_reports"),
+		$name, $BANK);
+	$oltp->sql(
+		q{
 		SELECT replicate.create_publication('p', '{journal}');
 		SELECT replicate.add_article('p', 'account', row_filter => 'id <= 50');
 		SELECT replicate.add_article('p', 'ledger', row_filter => 'account <= 50');
@@ -39,8 +43,8 @@ for my $victim ($dist, map { @$_{qw(oltp reports)} } @sites)
 		$site->{load} = start_load($victim);
 	}
 	more_rows($_->{reports}) for @sites;
-	is(join('', map { $_->{reports}->sql($is_consistent) } @sites), 'tt',
-		'whole transactions flow after a crash of ' . $victim->{node}->name);
+	is(join('', map { $_->{reports}->sql($is_consistent) } @sites),
+		'tt', 'whole transactions flow after a crash of ' . $victim->{node}->name);
 }
 
 my $subset = q{
@@ -51,10 +55,14 @@ for my $site (@sites)
 {
 	$site->{oltp}->stop_pgbench($site->{load});
 	$dist->sync($site->{name});
-	is($site->{reports}->sql($subset =~ s/LAST/100/gr), $site->{oltp}->sql($subset =~ s/LAST/50/gr),
+	is( $site->{reports}->sql($subset =~ s/LAST/100/gr),
+		$site->{oltp}->sql($subset =~ s/LAST/50/gr),
 		"$site->{name} ends equal");
 }
-is($dist->sql("TABLE replicate.conflicts; SELECT * FROM replicate.history WHERE event IN ('gap', 'mending')"),
-	'', 'through the stream alone');
+is( $dist->sql(
+		"TABLE replicate.conflicts; SELECT * FROM replicate.history WHERE event IN ('gap', 'mending')"
+	),
+	'',
+	'through the stream alone');
 
 done_testing();
