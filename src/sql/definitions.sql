@@ -306,12 +306,27 @@ RETURN definition || jsonb_build_object('subscriptions', ARRAY(
                   || jsonb_build_object('dsn', replicate.redact(s ->> 'dsn'))
              FROM jsonb_array_elements(definition -> 'subscriptions') s));
 
+CREATE FUNCTION replicate.warn_of_undumped() RETURNS void
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    IF EXISTS (SELECT FROM replicate.publisher_settings) THEN
+        RAISE WARNING 'the remote publishers of replicate and their subscriptions are left out of the dump'
+            USING HINT = 'Take a physical backup of a distributor.';
+    END IF;
+    IF EXISTS (SELECT FROM replicate.pull_settings) THEN
+        RAISE WARNING 'the pull subscriptions of replicate are left out of the dump'
+            USING HINT = 'After a restore, create them again under their names, with init => ''backup''.';
+    END IF;
+END
+$$;
+
 CREATE FUNCTION replicate.definitions_to_dump() RETURNS SETOF jsonb
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET jit = off AS $$
 DECLARE
     -- pg_dump forbids views, where the server has this setting.  Ours are safe.
     restriction CONSTANT text := current_setting('restrict_nonsystem_relation_kind', true);
 BEGIN
+    PERFORM replicate.warn_of_undumped();
     IF NOT has_table_privilege(replicate.caller(), 'replicate.subscriptions', 'SELECT') THEN
         IF EXISTS (SELECT FROM replicate.publication_settings
                    UNION ALL SELECT FROM replicate.dormant_definitions) THEN
@@ -344,7 +359,8 @@ CREATE TRIGGER keep_dormant BEFORE INSERT ON replicate.dumped_definitions
     FOR EACH ROW EXECUTE FUNCTION replicate.keep_dormant();
 ALTER TABLE replicate.dumped_definitions ENABLE ALWAYS TRIGGER keep_dormant;
 
--- Subscribers keep their positions, and a fence its tables, whose OIDs pg_upgrade preserves.
+-- Subscribers keep their positions, and a fence its tables, whose OIDs pg_upgrade preserves.  What is
+-- kept for remote publishers names no object of this database, and stays as it is.
 CREATE FUNCTION replicate.make_dormant(unused jsonb) RETURNS void
 LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
     SELECT replicate.begin_administration();
@@ -356,7 +372,8 @@ LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
                SELECT relid FROM replicate.publication_tables t WHERE t.publication_id = f.publication_id)
      WHERE publication_id IS NOT NULL;
     SELECT count(replicate.drop_subscription(n)::text)
-      FROM unnest(ARRAY(SELECT name FROM replicate.subscription_settings)) n;
+      FROM unnest(ARRAY(SELECT name FROM replicate.subscription_settings
+                         WHERE replicate.publisher_of(publication_id) = 0)) n;
     DELETE FROM replicate.dropped_subscriptions
      WHERE token IN (SELECT (fields ->> 'token')::uuid FROM replicate.dormant_subscriptions);
     SELECT count(replicate.drop_publication(n)::text)
@@ -371,11 +388,11 @@ DECLARE
     s record;
 BEGIN
     PERFORM replicate.require_lone_call('prepare_upgrade');
-    PERFORM replicate.require_no_distribution('prepare_upgrade()');
+    PERFORM replicate.require_no_distribution('prepare_upgrade()') WHERE replicate.is_distributed();
     PERFORM replicate.require_no_switchover();
     PERFORM replicate.require_one_way(replicate.describe_publication(p)) FROM replicate.publication_settings p;
     FOR s IN SELECT * FROM replicate.delivery_state
-              WHERE id NOT IN (SELECT subscription FROM replicate.due_refreshes) ORDER BY name
+              WHERE publisher = 0 AND id NOT IN (SELECT subscription FROM replicate.due_refreshes) ORDER BY name
     LOOP
         IF replicate.is_held_back(s.id) THEN
             RAISE WARNING 'subscription "%" has an open skip or rows of its own, so it will be paused', s.name
