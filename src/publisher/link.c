@@ -25,8 +25,10 @@
 typedef struct Link
 {
 	int32 publisher;
-	char *dsn;
 	MemoryContext context;
+	char *dsn; /* these three are set while it is open */
+	char *origin;
+	char *run;
 	Remote *remote;	 /* NULL while it is closed */
 	int depth;		 /* the nesting level of its transaction, or zero */
 	int valid_depth; /* the levels beyond have been rolled back here, and are yet to be there */
@@ -145,20 +147,39 @@ await_known_run(const char *run)
 	}
 }
 
+/* The publisher has yet to commit its release, and would refuse to be claimed. */
+static void
+require_not_just_dropped(const Publisher *publisher)
+{
+	ListCell *cell;
+
+	foreach(cell, links)
+	{
+		const Link *other = lfirst(cell);
+
+		if (other->depth > 0 && other->remote != NULL &&
+			strcmp(other->origin, publisher->origin) == 0)
+			ereport(ERROR, errcode(ERRCODE_ACTIVE_SQL_TRANSACTION),
+					errmsg("cannot add a publisher in the transaction that has dropped it"),
+					errhint("Commit first."));
+	}
+}
+
 static void
 open_link(Link *link, const Publisher *publisher)
 {
 	MemoryContext caller;
 	Remote *remote;
-	char *run;
 
 	close_link(link);
+	require_not_just_dropped(publisher);
 	caller = MemoryContextSwitchTo(link->context);
 	link->dsn = pstrdup(publisher->dsn);
-	remote = session_open(publisher->dsn, publisher->origin, &run);
+	link->origin = pstrdup(publisher->origin);
+	remote = session_open(publisher->dsn, publisher->origin, &link->run);
 	MemoryContextSwitchTo(caller);
 
-	await_known_run(run);
+	await_known_run(link->run);
 	link->remote = remote;
 	link->ahead = NULL;
 }
@@ -188,7 +209,7 @@ find_link(void)
 	return link;
 }
 
-/* Returns the link, ready for a statement. */
+/* Returns the link, ready for a statement.  The server that it leads to may have been replaced. */
 static Link *
 use_link(void)
 {
@@ -196,6 +217,8 @@ use_link(void)
 
 	if (link->depth > 0)
 	{
+		if (link->remote != NULL && !publisher_knows_run(link->run))
+			close_link(link);
 		if (link->remote != NULL)
 			skip_answer(link);
 		follow_levels(link, GetCurrentTransactionNestLevel());
@@ -205,7 +228,7 @@ use_link(void)
 		Publisher publisher = publisher_load();
 
 		if (link->remote == NULL || !remote_is_ready(link->remote) ||
-			strcmp(link->dsn, publisher.dsn) != 0)
+			strcmp(link->dsn, publisher.dsn) != 0 || !publisher_knows_run(link->run))
 			open_link(link, &publisher);
 	}
 	return link;
@@ -218,6 +241,13 @@ publisher_join_transaction(void)
 	Assert(IsTransactionState());
 	if (publisher_is_remote() && find_link()->depth == 0)
 		follow_levels(use_link(), GetCurrentTransactionNestLevel());
+}
+
+/* Has anything been done on a remote publisher that commits with our transaction? */
+bool
+publisher_has_joined(void)
+{
+	return publisher_is_remote() && find_link()->depth > 0;
 }
 
 /* Like catalog_query().  Each parameter needs a cast, unless its type follows from its place. */

@@ -14,6 +14,7 @@ typedef void (*Service)(Bytes *request, StringInfo reply);
 #define SERVICE(function) #function, function
 
 extern void publisher_join_transaction(void);
+extern bool publisher_has_joined(void);
 extern Rows *publisher_query(const char *sql, int nparameters, const char *const *parameters);
 extern Bytes publisher_call(const char *name, Service service, const StringInfoData *request);
 extern void publisher_call_ahead(const char *name, Service service, const StringInfoData *request);
