@@ -24,6 +24,7 @@
 #include "sync/locks.h"
 #include "sync/retrieve.h"
 #include "sync/slices.h"
+#include "worker/audit.h"
 #include "worker/outlet.h"
 #include "worker/registry.h"
 #include "worker/trace.h"
@@ -32,6 +33,7 @@ PG_FUNCTION_INFO_V1(replicate_ask_publisher);
 PG_FUNCTION_INFO_V1(replicate_inspect_publisher);
 PG_FUNCTION_INFO_V1(replicate_protocol);
 PG_FUNCTION_INFO_V1(replicate_mark_wal);
+PG_FUNCTION_INFO_V1(replicate_request_description);
 PG_FUNCTION_INFO_V1(replicate_read_sequence);
 PG_FUNCTION_INFO_V1(replicate_serve);
 
@@ -40,12 +42,13 @@ static const struct
 	const char *name;
 	Service service;
 } services[] = {
-	{SERVICE(condition_serve)},	   {SERVICE(cursor_serve_close)},	 {SERVICE(cursor_serve_fetch)},
-	{SERVICE(cursor_serve_open)},  {SERVICE(cut_serve_take)},		 {SERVICE(join_serve_probe)},
-	{SERVICE(locks_serve)},		   {SERVICE(outlet_serve_begin)},	 {SERVICE(outlet_serve_poll)},
-	{SERVICE(retrieve_serve)},	   {SERVICE(slices_serve_begin)},	 {SERVICE(slices_serve_end)},
-	{SERVICE(slices_serve_next)},  {SERVICE(source_serve_estimate)}, {SERVICE(source_serve_fetch)},
-	{SERVICE(source_serve_shape)}, {SERVICE(trace_serve_token)},	 {SERVICE(verdicts_serve)},
+	{SERVICE(audit_serve_check)},  {SERVICE(condition_serve)},	  {SERVICE(cursor_serve_close)},
+	{SERVICE(cursor_serve_fetch)}, {SERVICE(cursor_serve_open)},  {SERVICE(cut_serve_take)},
+	{SERVICE(join_serve_probe)},   {SERVICE(locks_serve)},		  {SERVICE(outlet_serve_begin)},
+	{SERVICE(outlet_serve_poll)},  {SERVICE(retrieve_serve)},	  {SERVICE(slices_serve_begin)},
+	{SERVICE(slices_serve_end)},   {SERVICE(slices_serve_next)},  {SERVICE(source_serve_estimate)},
+	{SERVICE(source_serve_fetch)}, {SERVICE(source_serve_shape)}, {SERVICE(trace_serve_token)},
+	{SERVICE(verdicts_serve)},
 };
 
 /* Takes a publisher, a query, its parameters, and if it writes.  Returns its first value. */
@@ -112,6 +115,15 @@ replicate_mark_wal(PG_FUNCTION_ARGS)
 	api_require_internal_call();
 	registry_require();
 	PG_RETURN_LSN(outlet_mark_wal());
+}
+
+Datum
+replicate_request_description(PG_FUNCTION_ARGS)
+{
+	Datum lsn = replicate_mark_wal(fcinfo);
+
+	registry_wake(WORKER_CAPTURE);
+	return lsn;
 }
 
 Datum

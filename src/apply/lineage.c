@@ -2,8 +2,9 @@
  * lineage.c
  *	  What a subscriber's position says of the publisher's past.
  *
- * Beside its LSN, the position names the publisher's last runs, the subscription's incarnation and
- * the last resync.  A restore takes each of them back on one side only; sql/recovery has the rest.
+ * Beside its LSN, the position names the publisher's last runs, the subscription's incarnation, the
+ * last resync and the open skips.  A restore takes each of them back on one side only; sql/recovery
+ * has the rest.
  */
 #include "postgres.h"
 
@@ -41,9 +42,12 @@ lineage_is_ours(Destination *destination)
 		" FROM replicate.subscriber_positions WHERE token = $1",
 		PARAMETERS(destination->subscription->token));
 
-	/* A remote publisher may be down, and has not been restarted as far as its queue goes. */
+	/* A remote publisher may be down, or have lost what is queued. */
 	if (publisher_is_remote() && !destination->subscription->is_snapshot &&
-		strcmp(remote_string(sent, 0, "lineage"), destination->subscription->lineage) == 0)
+		catalog_query("SELECT WHERE $1::pg_lsn <= replicate.shared_until($2::jsonb, $3::int)",
+					  PARAMETERS(remote_text(sent, 0, "lsn"), remote_text(sent, 0, "lineage"),
+								 integer_to_text(current_publisher)))
+				->count > 0)
 		return true;
 	return publisher_query("SELECT WHERE $1::pg_lsn <= replicate.shared_until($2::jsonb)",
 						   PARAMETERS(remote_text(sent, 0, "lsn"), remote_text(sent, 0, "lineage")))
@@ -173,4 +177,24 @@ lineage_redo_mends(Destination *destination)
 	catalog_query(
 		"SELECT replicate.log_event($1, 'mending', 'the subscriber was restored to before a resync')",
 		PARAMETERS(subscription->name));
+}
+
+/* This must precede delivery past a skip, and any mending that would undo one. */
+void
+lineage_recall_skips(Destination *destination)
+{
+	const Subscription *subscription = destination->subscription;
+	RemoteRows *noted = remote_query(
+		destination->remote, "SELECT skips FROM replicate.subscriber_positions WHERE token = $1",
+		PARAMETERS(subscription->token));
+	Rows *changed = catalog_query(
+		"SELECT skips FROM replicate.recall_skips($1::int, $2::jsonb, $3::pg_lsn) skips"
+		" WHERE skips <> $2::jsonb",
+		PARAMETERS(integer_to_text(subscription->id), remote_string(noted, 0, "skips"),
+				   lsn_to_text(destination->position.lsn)));
+
+	if (changed->count > 0)
+		remote_query(destination->remote,
+					 "UPDATE replicate.subscriber_positions SET skips = $2 WHERE token = $1",
+					 PARAMETERS(subscription->token, rows_text(changed, 0, "skips")));
 }

@@ -18,5 +18,6 @@ extern void lineage_store(Destination *destination);
 extern void lineage_begin_refresh(Destination *destination, XLogRecPtr lsn);
 extern void lineage_note_mend(Destination *destination, Oid relid);
 extern void lineage_redo_mends(Destination *destination);
+extern void lineage_recall_skips(Destination *destination);
 
 #endif

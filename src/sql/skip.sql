@@ -127,6 +127,42 @@ $$;
 COMMENT ON FUNCTION replicate.skip_transaction IS
     'Keeps a pending transaction, or some tables'' part of it, from one subscriber.';
 
+/*
+ * A subscriber keeps a note of its open skips, since a restore can take them from this server.  Records
+ * those again that delivery has passed and that are not known here, and returns the new note.
+ */
+CREATE FUNCTION replicate.recall_skips(subscription int, note jsonb, delivered pg_lsn) RETURNS jsonb
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET TimeZone = UTC AS $$
+DECLARE
+    noted CONSTANT replicate.skip_log[] :=
+        ARRAY(SELECT n FROM jsonb_populate_recordset(NULL::replicate.skip_log, note) n);
+    skip replicate.skip_log;
+    open_skips replicate.skip_log[];
+    times timestamptz[];
+BEGIN
+    FOR skip IN
+        INSERT INTO replicate.skip_log (subscription_id, lsn, relids, tables, commands, is_last_part, skipped_at)
+        SELECT subscription, lsn, relids, tables, commands, is_last_part, skipped_at FROM unnest(noted)
+         WHERE lsn <= delivered AND skipped_at NOT IN (
+                   SELECT skipped_at FROM replicate.skip_log WHERE subscription_id = subscription
+                   UNION SELECT unnest(noted_skips) FROM replicate.subscription_state WHERE id = subscription)
+        RETURNING *
+    LOOP
+        PERFORM replicate.log_event(name, 'skipped', format(
+                    '%s commands of transaction %s in %s, as the subscriber recalls after a restore',
+                    skip.commands, skip.lsn, array_to_string(skip.tables, ', ')))
+           FROM replicate.subscription_settings WHERE id = subscription;
+    END LOOP;
+
+    open_skips := ARRAY(SELECT k FROM replicate.skip_log k
+                         WHERE subscription_id = subscription AND applied_at IS NULL ORDER BY id);
+    -- The log drops old skips that have been made good, which the note may still have.
+    times := ARRAY(SELECT DISTINCT skipped_at FROM unnest(noted || open_skips) ORDER BY 1);
+    UPDATE replicate.subscription_state SET noted_skips = times WHERE id = subscription AND noted_skips <> times;
+    RETURN to_jsonb(open_skips);
+END
+$$;
+
 -- Closes those of the skips that delivery has passed and of whose tables none is left to mend.
 CREATE FUNCTION replicate.close_skips(subscription int, skips bigint[], mended oid[]) RETURNS void
 LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$

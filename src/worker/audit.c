@@ -32,6 +32,7 @@
 #include "apply/share.h"
 #include "catalog/publisher.h"
 #include "catalog/role.h"
+#include "publisher/link.h"
 #include "publisher/wal.h"
 #include "queue/reader.h"
 #include "sync/condition.h"
@@ -236,6 +237,7 @@ take_over_delivery(Audit *audit)
 	position_claim(audit->writer);
 	read_position(audit, audit->writer, false);
 	require_in_queue(audit, &audit->writer->position);
+	lineage_recall_skips(audit->writer);
 	establish_history(audit->writer);
 	position_load_routes(audit->writer);
 	foreach(cell, audit->request.relids)
@@ -268,18 +270,17 @@ check_table(const Audit *audit, Oid relid, const char *condition)
 }
 
 /* Its own changes would look like drift, and the workers cannot see what it has configured. */
-static void
-require_clean_transaction(const List *relids)
+void
+audit_serve_check(Bytes *tables, StringInfo reply)
 {
 	bool has_written = hooks_have_restarts();
-	ListCell *cell;
 
-	foreach(cell, relids)
+	while (tables->size > 0)
 	{
 		LOCKTAG tag;
 
-		SET_LOCKTAG_RELATION(tag, MyDatabaseId, lfirst_oid(cell));
-		has_written |= !publisher_is_remote() && LockHeldByMe(&tag, RowExclusiveLock, true);
+		SET_LOCKTAG_RELATION(tag, MyDatabaseId, bytes_take32(tables));
+		has_written |= LockHeldByMe(&tag, RowExclusiveLock, true);
 	}
 	if (has_written)
 		ereport(
@@ -287,6 +288,21 @@ require_clean_transaction(const List *relids)
 			errmsg(
 				"cannot compare tables in a transaction that has written them or changed replication"),
 			errhint("Commit first."));
+}
+
+/* On a distributor, the transaction has a part in each database. */
+static void
+require_clean_transaction(const List *relids)
+{
+	StringInfo tables = makeStringInfo();
+	ListCell *cell;
+
+	foreach(cell, relids)
+		bytes_put32(tables, lfirst_oid(cell));
+	if (publisher_is_remote())
+		audit_serve_check(&(Bytes){0}, NULL);
+	if (!publisher_is_remote() || publisher_has_joined())
+		publisher_call(SERVICE(audit_serve_check), tables);
 }
 
 static Subscription *

@@ -38,4 +38,6 @@ extern void audit_run(AuditRequest request, AuditVisitor visit, void *argument);
 extern void audit_refresh(int32 subscription);
 extern Cut audit_hold_delivery(void *argument, Oid relid);
 
+extern void audit_serve_check(Bytes *tables, StringInfo reply);
+
 #endif

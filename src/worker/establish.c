@@ -122,6 +122,7 @@ establish_position(Agent *agent)
 		establish_loader(agent);
 	else if (has_begun(destination))
 	{
+		lineage_recall_skips(destination);
 		establish_history(destination);
 		lineage_redo_mends(destination);
 		load_routes(destination);

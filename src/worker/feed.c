@@ -3,12 +3,13 @@
  *	  Fetches what a remote publisher's log reader sends, for the queue writer.
  *
  * One poll is always outstanding; worker/outlet.c answers it.  Each tells the publisher up to where
- * it may release its WAL: what the queue holds durably or, with sync_with_backup, what this
- *server's backups hold of that.
+ * it may release its WAL: what the queue holds durably or, with sync_with_backup, what the
+ * backups of this server hold of that.
  */
 #include "postgres.h"
 
 #include "access/xlog.h"
+#include "miscadmin.h"
 #include "utils/memutils.h"
 
 #include "catalog/publisher.h"
@@ -39,16 +40,39 @@ static XLogRecPtr releasable = InvalidXLogRecPtr;
 static Milestone milestones[MOST_MILESTONES];
 static int nmilestones = 0;
 
+/*
+ * Progress is announced further than it is stored, so even a restore that the queue fits can take
+ * back LSNs that count as captured, and that agents claim to have delivered.
+ */
 static void
-forget_extent(void)
+forget_progress(const char *id)
 {
-	pg_atomic_write_u64(&my_worker->capture.queued_lsn, InvalidXLogRecPtr);
-	pg_atomic_write_u64(&my_worker->capture.head_lsn, InvalidXLogRecPtr);
-	pg_atomic_write_u64(&my_worker->capture.awaited_lsn, InvalidXLogRecPtr);
+	CaptureSignals *signals = &my_worker->capture;
+	Rows *agents = catalog_query(
+		"SELECT id FROM replicate.remote_subscriptions WHERE publisher = $1::int", PARAMETERS(id));
+
+	pg_atomic_write_u64(&signals->queued_lsn, InvalidXLogRecPtr);
+	pg_atomic_write_u64(&signals->head_lsn, InvalidXLogRecPtr);
+	pg_atomic_write_u64(&signals->awaited_lsn, InvalidXLogRecPtr);
+	pg_atomic_write_u64(&signals->wanted_lsn, InvalidXLogRecPtr);
+	for (int i = 0; i < agents->count; i++)
+		registry_restart_and_wait(
+			(WorkerKey){MyDatabaseId, WORKER_AGENT, (int32) rows_integer(agents, i, "id")});
 }
 
-/* Claims the publisher, and makes sure that the queue holds nothing which a restore has taken from
- * it. */
+static void
+discard_queue(const char *id)
+{
+	if (catalog_query("SELECT WHERE replicate.discard_queue($1::int)", PARAMETERS(id))->count == 0)
+		ereport(
+			ERROR, errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
+			errmsg(
+				"the publisher has been restored, and the queue has undelivered transactions that it has lost"),
+			errhint(
+				"Let the subscriptions catch up. To discard those transactions, run: SELECT replicate.adopt();"));
+}
+
+/* Claims the publisher, and makes sure that nothing is kept here which it has lost in a restore. */
 void
 feed_connect(void)
 {
@@ -58,6 +82,7 @@ feed_connect(void)
 		rows_text(catalog_query("SELECT replicate.write_claim($1::int) AS claim", PARAMETERS(id)),
 				  0, "claim");
 	RemoteRows *answer;
+	bool is_rewound;
 	char *run;
 
 	publisher = publisher_load();
@@ -65,19 +90,11 @@ feed_connect(void)
 	answer = remote_query(remote, "SELECT * FROM replicate.accept_claim($1)", PARAMETERS(claim));
 	remote_run(remote, "SET synchronous_commit = off");
 
-	if (remote_boolean(answer, 0, "is_rewound"))
-	{
-		if (!rows_boolean(
-				catalog_query("SELECT replicate.discard_queue($1::int) AS is_done", PARAMETERS(id)),
-				0, "is_done"))
-			ereport(
-				ERROR, errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
-				errmsg(
-					"the publisher has been restored, and the queue has undelivered transactions that it has lost"),
-				errhint(
-					"Let the subscriptions catch up. To discard those transactions, run: SELECT replicate.adopt();"));
-		forget_extent();
-	}
+	is_rewound = remote_boolean(answer, 0, "is_rewound");
+	if (is_rewound)
+		discard_queue(id);
+	if (is_rewound || !publisher_knows_run(run))
+		forget_progress(id);
 	catalog_query("SELECT replicate.follow_run($1::int, $2::timestamptz, $3::jsonb)",
 				  PARAMETERS(id, run, remote_text(answer, 0, "lineage")));
 	MemoryContextSwitchTo(caller);

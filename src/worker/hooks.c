@@ -22,6 +22,7 @@
 
 #include "capture/call.h"
 #include "capture/ddl.h"
+#include "capture/marks.h"
 #include "catalog/query.h"
 #include "compat.h"
 #include "worker/hooks.h"
@@ -75,6 +76,19 @@ request_manager(Oid database)
 		registry->needs_scan = true;
 }
 
+/*
+ * after_commit() comes a moment after others can see the commit, and never if that has two phases.
+ * So the stream carries the news too.
+ */
+static void
+mark_news(void)
+{
+	if ((restarts != NIL || wakes_workers) && XLogLogicalInfoActive() &&
+		replorigin_session_origin != DoNotReplicateId &&
+		TransactionIdIsValid(GetTopTransactionIdIfAny()) && catalog_is_installed())
+		marks_write(MARK_NEWS, 0);
+}
+
 /* The commit is visible by now, which the log reader may be waiting for. */
 static void
 after_commit(void)
@@ -110,6 +124,8 @@ on_transaction_event(XactEvent event, void *argument)
 		ereport(ERROR, errcode(ERRCODE_FEATURE_NOT_SUPPORTED),
 				errmsg("cannot prepare a transaction that has administered replication"),
 				errhint("Commit it in one phase."));
+	if (event == XACT_EVENT_PRE_COMMIT || event == XACT_EVENT_PRE_PREPARE)
+		mark_news();
 	if (event != XACT_EVENT_COMMIT && event != XACT_EVENT_ABORT && event != XACT_EVENT_PREPARE)
 		return;
 

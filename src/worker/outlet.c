@@ -113,7 +113,12 @@ gather(StringInfo messages)
 
 		while (messages->len < REPLY_SIZE && channel_receive(&message, &body))
 		{
-			if (message.kind != MESSAGE_PROGRESS)
+			if (message.kind == MESSAGE_NEWS)
+			{
+				registry_wake(WORKER_MANAGER);
+				registry_wake(WORKER_CAPTURE);
+			}
+			else if (message.kind != MESSAGE_PROGRESS)
 				put_message(messages, &message, body);
 			decoded = Max(decoded, message.lsn);
 		}

@@ -1,4 +1,5 @@
--- Keeps what a distributor knows of a publisher up to date.  The queue writer does most of this.
+-- Keeps what a distributor knows of a publisher up to date.  Once the publisher is added, only its
+-- queue writer stores any of that, so it waits for no session, and descriptions arrive in order.
 
 CREATE FUNCTION replicate.write_claim(source int) RETURNS jsonb
 LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
@@ -24,7 +25,8 @@ CREATE FUNCTION replicate.follow_run(source int, new_run timestamptz, new_lineag
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
     UPDATE replicate.publisher_state
-       SET run = new_run, lineage = new_lineage, rewound_in = NULL, described_lsn = NULL, digest = NULL
+       SET run = new_run, lineage = new_lineage, rewound_in = NULL,
+           described_after = NULL, described_lsn = NULL, digest = NULL
      WHERE id = source AND (run, lineage) IS DISTINCT FROM (new_run, new_lineage);
     IF FOUND THEN
         PERFORM replicate.restart_agent(id) FROM replicate.remote_subscriptions WHERE publisher = source;
@@ -130,24 +132,40 @@ BEGIN
 END
 $$;
 
+CREATE FUNCTION replicate.digest_of_offers(offers jsonb) RETURNS text LANGUAGE sql IMMUTABLE
+RETURN md5((offers - '{after, lsn, administered}'::text[])::text);
+
+-- While an administrator's transaction is open, it may hold a new subscription to one of them.
+CREATE FUNCTION replicate.forget_dropped_offers(source int) RETURNS void
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    PERFORM FROM replicate.capture_settings
+      WHERE EXISTS (SELECT FROM replicate.remote_publications WHERE publisher = source AND is_dropped)
+        FOR SHARE SKIP LOCKED;
+    IF FOUND THEN
+        DELETE FROM replicate.remote_publications p
+         WHERE publisher = source AND is_dropped
+           AND NOT EXISTS (SELECT FROM replicate.subscription_settings WHERE publication_id = p.id);
+    END IF;
+END
+$$;
+
 -- Takes what describe_offers() returns, and tells the agents what the same change would on the publisher.
 CREATE FUNCTION replicate.store_offers(source int, offers jsonb) RETURNS void
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET jit = off AS $$
 DECLARE
-    new_digest CONSTANT text := md5((offers - 'lsn')::text);
-    known replicate.publisher_state;
+    new_digest CONSTANT text := replicate.digest_of_offers(offers);
+    known replicate.publisher_state := (SELECT s FROM replicate.publisher_state s WHERE id = source);
     stored int[];
     changed int[];
 BEGIN
-    SELECT * INTO known FROM replicate.publisher_state
-     WHERE id = source AND digest IS DISTINCT FROM new_digest
-       AND (described_lsn < (offers ->> 'lsn')::pg_lsn) IS NOT FALSE FOR NO KEY UPDATE;
-    IF NOT FOUND THEN
+    UPDATE replicate.publisher_state
+       SET described_after = (offers ->> 'after')::pg_lsn, described_lsn = (offers ->> 'lsn')::pg_lsn,
+           digest = new_digest, administered = offers ->> 'administered'
+     WHERE id = source;
+    IF known.digest = new_digest THEN
         RETURN;
     END IF;
-    UPDATE replicate.publisher_state
-       SET described_lsn = (offers ->> 'lsn')::pg_lsn, digest = new_digest, administered = offers ->> 'administered'
-     WHERE id = source;
 
     INSERT INTO replicate.remote_upstreams AS r VALUES (source, offers -> 'upstream')
         ON CONFLICT (publisher) DO UPDATE SET upstream = excluded.upstream WHERE r.upstream <> excluded.upstream;
@@ -155,9 +173,7 @@ BEGIN
     SELECT coalesce(array_agg(publication), '{}'), array_agg(publication) FILTER (WHERE has_changed) INTO stored, changed
       FROM jsonb_array_elements(offers -> 'publications') offer, replicate.store_offer(source, offer);
     UPDATE replicate.remote_publications SET is_dropped = true WHERE publisher = source AND id <> ALL (stored);
-    DELETE FROM replicate.remote_publications p
-     WHERE publisher = source AND is_dropped
-       AND NOT EXISTS (SELECT FROM replicate.subscription_settings WHERE publication_id = p.id);
+    PERFORM replicate.forget_dropped_offers(source);
     DELETE FROM replicate.remote_sequences s
      WHERE publisher = source AND relid NOT IN (
          SELECT (q ->> 'relid')::oid FROM replicate.remote_publications, jsonb_array_elements(sequences) q
@@ -181,9 +197,46 @@ BEGIN
 END
 $$;
 
+CREATE FUNCTION replicate.await_offers(source int) RETURNS void
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET jit = off AS $$
+DECLARE
+    start CONSTANT timestamptz := clock_timestamp();
+    lsn CONSTANT pg_lsn := replicate.ask_publisher(source, 'SELECT replicate.request_description()');
+BEGIN
+    PERFORM replicate.require_original();
+    PERFORM replicate.fail('serialization_failure',
+                           'the publications have changed since this transaction took its snapshot',
+                           'Try again in a new transaction.')
+      WHERE current_setting('transaction_isolation') IN ('repeatable read', 'serializable');
+    WHILE EXISTS (SELECT FROM replicate.publisher_state
+                   WHERE id = source AND (described_after >= lsn) IS NOT TRUE) LOOP
+        -- A queue writer that has failed comes back within five seconds.
+        PERFORM replicate.fail('cannot_connect_now',
+                               format('capture has not brought the latest publications of publisher "%s"', name),
+                               CASE state WHEN 'paused' THEN 'Run: SELECT replicate.resume_capture();'
+                                          ELSE coalesce(hint, 'See replicate.capture_status.') END, last_error)
+           FROM replicate.capture_health JOIN replicate.publisher_settings ON id = publisher
+          WHERE publisher = source AND clock_timestamp() - start >
+                    CASE state WHEN 'paused' THEN '0' WHEN 'retrying' THEN '10 s' ELSE interval '1 min' END;
+        PERFORM pg_sleep(0.02);
+    END LOOP;
+END
+$$;
+
 -- For calls that must see what has just been done on the publisher.
-CREATE FUNCTION replicate.refresh_offers(source int) RETURNS void LANGUAGE sql
-RETURN replicate.store_offers(source, replicate.ask_publisher(source, 'SELECT replicate.describe_offers()')::jsonb);
+CREATE FUNCTION replicate.refresh_offers(source int) RETURNS void
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    offers CONSTANT jsonb := replicate.ask_publisher(source, 'SELECT replicate.describe_offers()');
+    known replicate.publisher_state := (SELECT s FROM replicate.publisher_state s WHERE id = source);
+BEGIN
+    IF known.added_in = pg_current_xact_id_if_assigned() THEN
+        PERFORM replicate.store_offers(source, offers);
+    ELSIF known.digest IS DISTINCT FROM replicate.digest_of_offers(offers) THEN
+        PERFORM replicate.await_offers(source);
+    END IF;
+END
+$$;
 
 CREATE FUNCTION replicate.try_refresh_offers(source int) RETURNS void
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$

@@ -5,6 +5,10 @@ RETURNS bytea LANGUAGE c STRICT AS 'MODULE_PATHNAME', 'replicate_serve';
 
 CREATE FUNCTION replicate.mark_wal() RETURNS pg_lsn LANGUAGE c AS 'MODULE_PATHNAME', 'replicate_mark_wal';
 
+-- The distributor's queue writer is sent a description that is made after the LSN that this returns.
+CREATE FUNCTION replicate.request_description() RETURNS pg_lsn
+LANGUAGE c AS 'MODULE_PATHNAME', 'replicate_request_description';
+
 CREATE FUNCTION replicate.protocol(OUT protocol bigint, OUT format bigint)
 LANGUAGE c IMMUTABLE AS 'MODULE_PATHNAME', 'replicate_protocol';
 
@@ -28,7 +32,7 @@ $$;
 
 -- Takes what write_claim() returns.  is_rewound says that the queue has what this database has lost.
 CREATE FUNCTION replicate.accept_claim(claim jsonb, OUT lineage jsonb, OUT is_rewound boolean)
-LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET TimeZone = UTC AS $$
 DECLARE
     token CONSTANT uuid := claim ->> 'token';
     claimed_epoch CONSTANT bigint := claim ->> 'epoch';
@@ -54,7 +58,7 @@ BEGIN
     PERFORM replicate.note_versions(ARRAY(SELECT jsonb_array_elements_text(claim -> 'versions')::int));
 
     PERFORM replicate.note_run();
-    lineage := replicate.lineage();
+    lineage := (SELECT jsonb_agg(r ORDER BY id) FROM replicate.server_runs r);
     is_rewound := claim ->> 'watermark' IS NOT NULL
         AND ((claim ->> 'watermark')::pg_lsn <= replicate.shared_until(claim -> 'lineage')) IS NOT TRUE;
 END
@@ -75,14 +79,18 @@ BEGIN ATOMIC
         OR EXISTS (SELECT FROM replicate.capture_state WHERE publisher = 0 AND last_error IS NOT NULL);
 END;
 
--- Objects from OID 10000 on are made by initdb or by users, and differ between servers.
+/*
+ * Objects from OID 10000 on are made by initdb or by users, and differ between servers.  A value of
+ * a type such as regconfig may be any of those.
+ */
 CREATE FUNCTION replicate.is_portable_filter(filter text) RETURNS boolean
 LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
     SELECT NOT EXISTS (
         SELECT FROM regexp_matches(filter, ':(\w*(?:id|oid|Oid|type|typeid|opno|opnos|opfamilies|collids))\M'
                                            ' ((?:\(o)?[\d ]+)', 'g') m,
                     regexp_matches(m[2], '\d+', 'g') n
-         WHERE n[1]::bigint >= 10000 AND n[1]::oid <> 'replicate.parameter(text)'::regprocedure)
+         WHERE n[1]::bigint >= 10000 AND n[1]::oid <> 'replicate.parameter(text)'::regprocedure
+            OR m[1] ~ 'type' AND n[1]::oid IN (SELECT oid FROM pg_type WHERE typname ~ '^_?(reg|aclitem)'))
 $$;
 
 -- All that a distributor keeps of the publications: see mirror.sql.
@@ -90,6 +98,7 @@ CREATE FUNCTION replicate.describe_offers() RETURNS jsonb
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET IntervalStyle = postgres SET TimeZone = UTC
 SET jit = off AS $$
 DECLARE
+    start CONSTANT pg_lsn := pg_current_wal_insert_lsn();
     offers jsonb;
 BEGIN
     SELECT jsonb_build_object(
@@ -108,7 +117,7 @@ BEGIN
         'dialect', replicate.filter_dialect(), 'parameter', 'replicate.parameter(text)'::regprocedure::oid,
         'administered', xmin::text, 'upstream', replicate.own_upstream())
       INTO offers FROM replicate.capture_settings;
-    RETURN offers || jsonb_build_object('lsn', replicate.mark_wal());
+    RETURN offers || jsonb_build_object('after', start, 'lsn', replicate.mark_wal());
 END
 $$;
 

@@ -14,11 +14,14 @@ ALTER TABLE replicate.publisher_settings ENABLE ROW LEVEL SECURITY;
 
 CREATE TABLE replicate.publisher_state (
     id int PRIMARY KEY REFERENCES replicate.publisher_settings ON DELETE CASCADE,
-    -- The start of the run that the queue is known to fit, and the runs before: see recovery/30_lineage.sql
+    added_in xid8 NOT NULL DEFAULT pg_current_xact_id(),
+    -- The start of the run that the queue is known to fit, and all runs so far: see recovery/30_lineage.sql
     run timestamptz,
     lineage jsonb NOT NULL DEFAULT '[]',
     -- The epoch at which it was found to have lost what is queued
     rewound_in bigint,
+    -- What is known of its publications was read between these
+    described_after pg_lsn,
     described_lsn pg_lsn,
     digest text,
     -- Differs after each administrative call there
