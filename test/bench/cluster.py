@@ -130,6 +130,9 @@ class Server:
     def dsn(self, database: str = "postgres") -> str:
         return f"host=127.0.0.1 port={self.port} user=postgres dbname={database}"
 
+    def uri(self) -> str:
+        return f"postgres://postgres@127.0.0.1:{self.port}/postgres"
+
     def connect(self, database: str = "postgres") -> Connection:
         return Connection(self.dsn(database))
 

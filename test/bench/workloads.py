@@ -9,10 +9,12 @@ class Workload(NamedTuple):
     schema: str
     rows: str
     changes: str
+    roles: str = ""  # on both servers
+    on_subscriber: str = ""  # after the first copy
 
 
-def transactions(count: int, body: str) -> str:
-    return f"DO $$ DECLARE k int; BEGIN FOR i IN 1..{count} LOOP {body}; COMMIT; END LOOP; END $$;"
+def transactions(count: int, body: str, counter: str = "i") -> str:
+    return f"DO $$ DECLARE k int; BEGIN FOR {counter} IN 1..{count} LOOP {body}; COMMIT; END LOOP; END $$;"
 
 
 def pick(limit: int) -> str:
