@@ -214,6 +214,8 @@ apply_changes_apart(Applier *applier, const Change *changes, int count, const Po
 			exchange_insist(applier->destination, changes + done, length, transaction);
 		else if (failure != NULL && is_single)
 			repair_change(applier->destination, changes[done], transaction, failure);
+		else if (failure != NULL)
+			fold_note_failure(applier->destination, failure);
 		stride = next_stride(Min(stride, length), failure == NULL);
 		if (failure == NULL || is_single)
 			done += length;
@@ -254,6 +256,7 @@ succeed_or_roll_back(Applier *applier)
 		return true;
 	destination_raise_unless_in_data(applier->destination, failure);
 	destination_roll_back(applier->destination, NULL);
+	fold_note_failure(applier->destination, failure);
 	return false;
 }
 
@@ -345,6 +348,7 @@ complete_part(Applier *applier, const Batch *batch)
 			return;
 		}
 		destination_roll_back(destination, "part");
+		fold_note_failure(destination, failure);
 		apply_changes_apart(applier, batch->changes, batch->nchanges, end_of(batch));
 	}
 	note_unchecked(applier, batch->changes, batch->nchanges);

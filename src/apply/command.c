@@ -82,23 +82,31 @@ begin_array(StringInfo array, Oid element_type, int length)
 	bytes_put32(array, 1);
 }
 
-static void
-append_as_text(Oid binary_type, Bytes value, StringInfo array)
+/* Returns one of the row's values as the subscriber takes it. */
+static inline Bytes
+wire_value(const Target *target, int column, Bytes value)
 {
-	bool began = catalog_begin();
-	char *text = value_to_text(binary_type, value);
+	bool began;
+	char *text;
 
-	bytes_put_string(array, text);
-	pfree(text);
+	if (unlikely(value.size == VALUE_ABSENT))
+		bytes_report_damage();
+	if (likely(!target->columns[column].is_converted) || value.size < 0)
+		return value;
+	began = catalog_begin();
+	text = value_to_text(target->shape->columns[column].binary_type, value);
 	catalog_end(began);
+	return (Bytes){text, (int) strlen(text)};
 }
 
-static void
-append_row(const Statement *statement, const NetRow *row, Bytes *origin, Bytes *latest,
-		   StringInfo arrays)
+/* Sets a value for each parameter.  scratch has room for two rows' values. */
+static inline void
+pick_values(const Statement *statement, const NetRow *row, Bytes *scratch, Bytes *values)
 {
 	const Target *target = statement->target;
 	const Parameter *parameters = statement->parameters;
+	Bytes *origin = scratch;
+	Bytes *latest = scratch + target->shape->ncolumns;
 
 	/* Those of the origin come first. */
 	if (parameters[0].is_origin)
@@ -106,17 +114,26 @@ append_row(const Statement *statement, const NetRow *row, Bytes *origin, Bytes *
 	if (!parameters[statement->nparameters - 1].is_origin)
 		row_split(row->latest, target->shape->ncolumns, latest);
 	for (int i = 0; i < statement->nparameters; i++)
-	{
-		int column = parameters[i].column;
-		Bytes value = parameters[i].is_origin ? origin[column] : latest[column];
+		values[i] = wire_value(target, parameters[i].column,
+							   (parameters[i].is_origin ? origin : latest)[parameters[i].column]);
+}
 
-		if (unlikely(value.size == VALUE_ABSENT))
-			bytes_report_damage();
-		if (unlikely(target->columns[column].is_converted) && value.size >= 0)
-			append_as_text(target->shape->columns[column].binary_type, value, &arrays[i]);
-		else
-			value_copy(&arrays[i], value);
+static Arguments
+encode_single(const Statement *statement, const NetRow *row)
+{
+	int count = statement->nparameters;
+	Bytes *picked = palloc(sizeof(Bytes) * (count + 2 * statement->target->shape->ncolumns));
+	const char **values = palloc(count * sizeof(char *));
+	int *sizes = palloc(count * sizeof(int));
+
+	pick_values(statement, row, picked + count, picked);
+	for (int i = 0; i < count; i++)
+	{
+		values[i] = picked[i].size < 0 ? NULL : picked[i].data;
+		sizes[i] = picked[i].size;
 	}
+	pfree(picked);
+	return (Arguments){count, values, sizes};
 }
 
 static Arguments
@@ -125,7 +142,7 @@ encode_arrays(const Statement *statement, const NetRow *rows, int count)
 	const Target *target = statement->target;
 	int narrays = Max(statement->nparameters, 1);
 	StringInfo arrays = palloc(narrays * sizeof(StringInfoData));
-	Bytes *scratch = palloc(sizeof(Bytes) * 2 * target->shape->ncolumns);
+	Bytes *picked = palloc(sizeof(Bytes) * (narrays + 2 * target->shape->ncolumns));
 	const char **values = palloc(narrays * sizeof(char *));
 	int *sizes = palloc(narrays * sizeof(int));
 
@@ -140,7 +157,9 @@ encode_arrays(const Statement *statement, const NetRow *rows, int count)
 		if (statement->nparameters == 0)
 			bytes_put32(&arrays[0], VALUE_NULL);
 		else
-			append_row(statement, &rows[row], scratch, scratch + target->shape->ncolumns, arrays);
+			pick_values(statement, &rows[row], picked + narrays, picked);
+		for (int i = 0; i < statement->nparameters; i++)
+			value_copy(&arrays[i], picked[i]);
 	}
 	for (int i = 0; i < narrays; i++)
 	{
@@ -191,6 +210,8 @@ command_encode(Command *command)
 
 	if (kind == STATEMENT_COPY)
 		encode_copy_data(command);
+	else if (command->statement->form.is_single)
+		command->arguments = encode_single(command->statement, (NetRow *) command->rows.data);
 	else if (kind != STATEMENT_INSERT)
 		command->arguments = encode_arrays(command->statement, (NetRow *) command->rows.data,
 										   command_count(command));
@@ -369,7 +390,8 @@ command_send_slice(Destination *destination, Command *command)
 		send_truncate(destination, command);
 	else if (command->statement->form.kind == STATEMENT_COPY)
 		has_more = send_copy_slice(destination, command);
-	else if (command->statement->form.kind == STATEMENT_INSERT)
+	else if (command->statement->form.kind == STATEMENT_INSERT &&
+			 !command->statement->form.is_single)
 		has_more = send_insert_slice(destination, command);
 	else
 		send_statement(destination, command, command->arguments);

@@ -19,6 +19,9 @@
 
 #define LARGEST_SMALL_SEARCH 8
 
+/* So many runs replace a table's rows before updates are tried again. */
+#define REPLACING_RUNS 16
+
 typedef struct TrackedRow
 {
 	NetRow net;
@@ -250,6 +253,13 @@ finish_command(Command *command)
 		form.kind = STATEMENT_COPY;
 	else if (form.kind != STATEMENT_INSERT && !target->has_unique_key)
 		form.is_small = count <= LARGEST_SMALL_SEARCH;
+	else if (count == 1)
+		form.is_single = !target->runs_as_owner && command->statement->nparameters > 0;
+	else if (form.kind == STATEMENT_UPDATE && target->replacing_runs > 0)
+	{
+		form.kind = STATEMENT_REPLACE;
+		target->replacing_runs--;
+	}
 	command->statement = statement_for(target, form);
 	if (target->has_unique_key)
 		sort_rows((NetRow *) command->rows.data, count);
@@ -265,10 +275,12 @@ static int
 rank_of(const Command *command)
 {
 	const Statement *statement = command->statement;
+	StatementKind kind = statement->form.kind;
 
-	if (statement->form.kind == STATEMENT_COPY && statement->target->commands_in_run == 1)
+	if (kind == STATEMENT_COPY && statement->target->commands_in_run == 1)
 		return -1;
-	return 2 * (int) statement->form.kind + statement->form.changes_key;
+	return 2 * (int) (kind == STATEMENT_REPLACE ? STATEMENT_UPDATE : kind) +
+		   statement->form.changes_key;
 }
 
 static int
@@ -383,6 +395,28 @@ fold_changes(const Change *changes, int count)
 		}
 	}
 	return commands;
+}
+
+/*
+ * Where updates collide, unique values are likely to be changing hands.  Deleting all those rows
+ * and inserting them anew gets past that in one statement, but is not for whoever decodes the
+ * subscriber's WAL to see.  The failure must be due to the rows, and have been rolled back.
+ */
+void
+fold_note_failure(Destination *destination, const RemoteFailure *failure)
+{
+	const Statement *statement;
+
+	if (failure->sqlerrcode != ERRCODE_UNIQUE_VIOLATION || exchange_delivers(destination))
+		return;
+	statement = ((const Command *) failure->tag)->statement;
+	if (statement != NULL && statement->form.kind == STATEMENT_UPDATE &&
+		command_count(failure->tag) > 1 &&
+		remote_count(
+			pipeline_query(destination->remote,
+						   "SELECT FROM pg_replication_slots WHERE database = current_database()",
+						   (Arguments){0})) == 0)
+		statement->target->replacing_runs = REPLACING_RUNS;
 }
 
 static Command *

@@ -27,6 +27,7 @@ typedef struct Change
 } Change;
 
 extern List *fold_changes(const Change *changes, int count);
+extern void fold_note_failure(Destination *destination, const RemoteFailure *failure);
 extern List *fold_duplicate_checks(const List *commands);
 extern List *fold_table_checks(const List *targets);
 

@@ -2,7 +2,7 @@
  * statement.c
  *	  The SQL that applies many rows to one table.
  *
- * Every statement takes one array for each column and unnests them side by side as "u".  Column n
+ * A statement takes one array for each column and unnests them side by side as "u".  Column n
  * of the rows to find is u.kn, and of the rows to write u.vn.  The table is "t".
  *
  * Values are cast to the base type only.  Lengths and domains are left to the assignment, which
@@ -49,10 +49,16 @@ add_value_parameters(Statement *statement)
 			add_parameter(statement, column, false);
 }
 
+static const char *
+wire_type_name(const TargetColumn *column)
+{
+	return column->wire_type == TEXTOID ? "text" : column->base_type;
+}
+
 static char *
 array_parameter(const TargetColumn *column, int number)
 {
-	return psprintf("$%d::%s[]", number, column->wire_type == TEXTOID ? "text" : column->base_type);
+	return psprintf("$%d::%s[]", number, wire_type_name(column));
 }
 
 /* In a select list unnest streams; in FROM it would fill a tuplestore first. */
@@ -65,10 +71,13 @@ source_query(const Statement *statement)
 	{
 		Parameter parameter = statement->parameters[i];
 		const TargetColumn *column = &statement->target->columns[parameter.column];
+		char *value = statement->form.is_single
+						  ? psprintf("$%d::%s", i + 1, wire_type_name(column))
+						  : psprintf("unnest(%s)", array_parameter(column, i + 1));
 
 		append_item(items, ", ",
-					psprintf("unnest(%s)::%s AS %c%d", array_parameter(column, i + 1),
-							 column->base_type, parameter.is_origin ? 'k' : 'v', parameter.column));
+					psprintf("%s::%s AS %c%d", value, column->base_type,
+							 parameter.is_origin ? 'k' : 'v', parameter.column));
 	}
 	return psprintf("(SELECT %s)", items->len > 0 ? items->data : "unnest($1::boolean[])");
 }
@@ -78,14 +87,15 @@ source_query(const Statement *statement)
  * whole index and compare each row with the whole batch.  "= ANY" leaves it only the probe.
  */
 static char *
-key_condition(const Target *target)
+key_condition(const Statement *statement)
 {
+	const Target *target = statement->target;
 	StringInfo condition = makeStringInfo();
 
 	for (int i = 0; i < target->nkeys; i++)
 	{
 		const TargetColumn *column = &target->columns[target->keys[i]];
-		bool forces_probe = i == 0 && !column->is_array;
+		bool forces_probe = i == 0 && !column->is_array && !statement->form.is_single;
 
 		appendStringInfo(condition, "%st.%s::%s%s %s %su.k%d%s", i > 0 ? " AND " : "", column->name,
 						 column->base_type, column->collation, column->equality,
@@ -163,7 +173,7 @@ match_rows(Statement *statement)
 	if (statement->target->has_unique_key)
 	{
 		statement->planner = PLANNER_PROBING;
-		return (Match){"", source_query(statement), key_condition(statement->target)};
+		return (Match){"", source_query(statement), key_condition(statement)};
 	}
 	statement->planner = statement->form.is_small ? PLANNER_ORDINARY : PLANNER_HASHING;
 	return (Match){pairing_query(statement), "pairs",
@@ -185,7 +195,7 @@ build_delete(Statement *statement)
 
 	add_key_parameters(statement);
 	match = match_rows(statement);
-	if (target->has_unique_key && target->nkeys == 1)
+	if (target->has_unique_key && target->nkeys == 1 && !statement->form.is_single)
 	{
 		const TargetColumn *key = &target->columns[target->keys[0]];
 
@@ -409,8 +419,9 @@ static bool
 is_same_form(const StatementForm *a, const StatementForm *b)
 {
 	return a->kind == b->kind && a->operation == b->operation && a->changes_key == b->changes_key &&
-		   a->is_small == b->is_small && a->only_reads == b->only_reads &&
-		   a->is_scoped == b->is_scoped && a->key == b->key && bms_equal(a->absent, b->absent);
+		   a->is_small == b->is_small && a->is_single == b->is_single &&
+		   a->only_reads == b->only_reads && a->is_scoped == b->is_scoped && a->key == b->key &&
+		   bms_equal(a->absent, b->absent);
 }
 
 /* Returns the target's statement of that form, which is built on first use. */
@@ -473,6 +484,6 @@ statement_find_blockers(Target *target, Bitmapset *absent, const char *values,
 				 " SELECT t.* FROM %s t WHERE %s AND NOT EXISTS (SELECT FROM u WHERE %s)"
 				 " FOR UPDATE OF t",
 				 source_query(statement), values, columns->data, target->relation, condition,
-				 key_condition(target));
+				 key_condition(statement));
 	return statement;
 }

@@ -42,6 +42,7 @@ typedef struct StatementForm
 	bool only_reads; /* a fetch that does not lock */
 	bool is_scoped;	 /* a fetch that leaves out other partitions' rows in a shared table */
 	bool is_small;	 /* for rows without a unique key: few enough to look for one by one */
+	bool is_single;	 /* it takes the values of one row, and no arrays */
 	const DeferrableKey *key;
 } StatementForm;
 

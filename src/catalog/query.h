@@ -30,7 +30,8 @@ extern void catalog_in_subtransaction(void (*work)(void *), void *argument, bool
 extern bool catalog_is_installed(void);
 extern Oid catalog_relid(const char *table);
 extern Rows *catalog_query(const char *sql, int nparameters, const char *const *parameters);
-extern Portal catalog_open_named_cursor(const char *name, const char *sql, Snapshot snapshot);
+extern Portal catalog_open_named_cursor(const char *name, const char *sql, Snapshot snapshot,
+										int options);
 extern Rows *catalog_fetch(Portal portal, long count);
 
 extern char *rows_text(const Rows *rows, int row, const char *column);
@@ -45,7 +46,7 @@ extern XLogRecPtr lsn_from_text(const char *text);
 static inline Portal
 catalog_open_cursor(const char *sql, Snapshot snapshot)
 {
-	return catalog_open_named_cursor(NULL, sql, snapshot);
+	return catalog_open_named_cursor(NULL, sql, snapshot, 0);
 }
 
 #endif

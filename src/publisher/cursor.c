@@ -5,6 +5,7 @@
 #include "postgres.h"
 
 #include "miscadmin.h"
+#include "storage/procarray.h"
 
 #include "catalog/role.h"
 #include "publisher/cursor.h"
@@ -43,14 +44,19 @@ cursor_serve_open(Bytes *request, StringInfo reply)
 {
 	SavedRole saved = assume_reader(request);
 	Cut cut = cut_decode(request);
+	char *sql = bytes_take_string(request);
 
-	bytes_put_string(reply,
-					 catalog_open_cursor(bytes_take_string(request), cut_to_snapshot(&cut))->name);
+	/* A parallel worker has no room for a snapshot that is larger than any of the server's own. */
+	bool is_parallel = bytes_take8(request) && cut.nrunning <= GetMaxSnapshotXidCount();
+
+	bytes_put_string(reply, catalog_open_named_cursor(NULL, sql, cut_to_snapshot(&cut),
+													  is_parallel ? CURSOR_OPT_PARALLEL_OK : 0)
+								->name);
 	role_restore(saved);
 }
 
-CutCursor *
-cursor_open(const Cut *cut, Oid owned, const char *sql)
+static CutCursor *
+open_cursor(const Cut *cut, Oid owned, const char *sql, bool fetches_all)
 {
 	CutCursor *cursor = palloc(sizeof(CutCursor));
 	StringInfo request = makeStringInfo();
@@ -59,9 +65,16 @@ cursor_open(const Cut *cut, Oid owned, const char *sql)
 	bytes_put32(request, owned);
 	cut_encode(cut, request);
 	bytes_put_string(request, sql);
+	bytes_put8(request, fetches_all);
 	reply = publisher_call(SERVICE(cursor_serve_open), request);
 	*cursor = (CutCursor){bytes_take_string(&reply), owned};
 	return cursor;
+}
+
+CutCursor *
+cursor_open(const Cut *cut, Oid owned, const char *sql)
+{
+	return open_cursor(cut, owned, sql, false);
 }
 
 void
@@ -122,4 +135,15 @@ cursor_close(const CutCursor *cursor)
 
 	bytes_put_string(request, cursor->name);
 	publisher_call(SERVICE(cursor_serve_close), request);
+}
+
+/* Returns all rows at once, which lets the query run in parallel. */
+Rows *
+cursor_query(const Cut *cut, Oid owned, const char *sql)
+{
+	CutCursor *cursor = open_cursor(cut, owned, sql, true);
+	Rows *rows = cursor_fetch(cursor, FETCH_ALL);
+
+	cursor_close(cursor);
+	return rows;
 }

@@ -17,6 +17,7 @@ typedef struct CutCursor
 extern CutCursor *cursor_open(const Cut *cut, Oid owned, const char *sql);
 extern Rows *cursor_fetch(const CutCursor *cursor, long count);
 extern void cursor_close(const CutCursor *cursor);
+extern Rows *cursor_query(const Cut *cut, Oid owned, const char *sql);
 
 extern void cursor_serve_open(Bytes *request, StringInfo reply);
 extern void cursor_serve_fetch(Bytes *request, StringInfo reply);

@@ -98,22 +98,16 @@ compare_begin(Oid relid, Views views, const char *condition)
 }
 
 /* A filter may call code of the table's owner, which must not get the caller's rights. */
-static CutCursor *
-open_here(const Comparison *comparison, const char *sql, const Cut *cut)
+static Oid
+owned_table(const Comparison *comparison)
 {
-	const Digest *digest = &comparison->digest;
-
-	return cursor_open(cut, digest->published ? digest->target->shape->relid : InvalidOid, sql);
+	return comparison->digest.published ? comparison->digest.target->shape->relid : InvalidOid;
 }
 
 static Rows *
 query_here(const Comparison *comparison, const char *sql)
 {
-	CutCursor *cursor = open_here(comparison, sql, &comparison->views.cut);
-	Rows *rows = cursor_fetch(cursor, FETCH_ALL);
-
-	cursor_close(cursor);
-	return rows;
+	return cursor_query(&comparison->views.cut, owned_table(comparison), sql);
 }
 
 static void
@@ -250,7 +244,7 @@ open_listing(const Comparison *comparison, Views views, const char *name, const 
 	pipeline_run(listing->remote,
 				 psprintf("DECLARE %s NO SCROLL CURSOR WITH HOLD FOR %s", name, there),
 				 NO_PARAMETERS, NULL);
-	listing->cursors[SIDE_PUBLISHER].here = open_here(comparison, here, &views.cut);
+	listing->cursors[SIDE_PUBLISHER].here = cursor_open(&views.cut, owned_table(comparison), here);
 	for (Side side = SIDE_PUBLISHER; side <= SIDE_SUBSCRIBER; side++)
 	{
 		listing->cursors[side].context =

@@ -57,7 +57,7 @@ cut_serve_take(Bytes *request, StringInfo reply)
 
 	(void) GetTransactionSnapshot();
 	if (GetPortalByName(PINNING_CURSOR) == NULL)
-		catalog_open_named_cursor(PINNING_CURSOR, "SELECT", GetLatestSnapshot());
+		catalog_open_named_cursor(PINNING_CURSOR, "SELECT", GetLatestSnapshot(), 0);
 	cut = cut_of_snapshot(GetLatestSnapshot(), InvalidXLogRecPtr);
 	cut.lsn = GetXLogInsertEndRecPtr();
 

@@ -51,6 +51,9 @@ want_postgres()
 	want gcc command -v gcc
 	want libc6-dev has_header stdio.h
 	want liblz4-dev has_header lz4.h
+	# The server's own headers include these.
+	want libkrb5-dev has_header gssapi/gssapi.h
+	want libssl-dev has_header openssl/ssl.h
 	want postgresql-MAJOR has_pg_file --bindir initdb
 	want postgresql-server-dev-MAJOR has_pg_file --includedir-server postgres.h
 	((EUID != 0)) || want postgresql-common id postgres

@@ -1,0 +1,70 @@
+# Shortcuts for speed must be taken where they help, and give the same rows.
+
+use strict;
+use warnings FATAL => 'all';
+
+use Replicate::Drift;
+use Replicate::Test;
+use Test::More;
+
+my @parallel = (
+	'min_parallel_table_scan_size = 0',
+	'parallel_setup_cost = 0',
+	'parallel_tuple_cost = 0',
+	'log_min_messages = debug1');
+my $publisher = start_publisher('publisher', @parallel);
+my $subscriber = start_subscriber('subscriber', @parallel, 'wal_level = logical');
+
+my ($pub, $sub) = replicated_pair(
+	$publisher, $subscriber, 'hall', q{
+	CREATE TABLE guest (id int PRIMARY KEY, seat int UNIQUE, story text);
+	ALTER TABLE guest ALTER story SET STORAGE EXTERNAL;
+	INSERT INTO guest SELECT n, n, repeat('x', CASE WHEN n % 50 = 0 THEN 9000 ELSE 9 END)
+	  FROM generate_series(1, 4000) n});
+$sub->sql("ALTER TABLE guest ADD own int GENERATED ALWAYS AS IDENTITY; ANALYZE guest");
+my $own = "SELECT md5(string_agg(id || ' ' || own, ',' ORDER BY id)) FROM guest";
+my $before = $sub->sql($own);
+
+sub swap_seats
+{
+	my ($first, $last) = @_;
+
+	$pub->backlog(
+		qq{DO \$\$ DECLARE taken int; given int; BEGIN FOR i IN $first..$last LOOP
+		       SELECT seat INTO given FROM guest WHERE id = 2 * i;
+		       SELECT seat INTO taken FROM guest WHERE id = 2 * i - 1;
+		       UPDATE guest SET seat = NULL WHERE id = 2 * i;
+		       UPDATE guest SET seat = given WHERE id = 2 * i - 1;
+		       UPDATE guest SET seat = taken WHERE id = 2 * i;
+		       COMMIT;
+		   END LOOP; END \$\$});
+	return $pub->sync;
+}
+
+swap_seats(1, 24);
+is(drift($pub), '', 'unique values that change hands');
+cmp_ok($sub->sql('SELECT count(DISTINCT xmin::text) FROM guest WHERE id <= 48'),
+	'<', 8, 'take few transactions');
+swap_seats(20, 120);
+is(drift($pub), '', 'also among large values that stay as they are');
+is($sub->sql($own), $before, "and the subscriber's own columns are kept");
+is($pub->sql('SELECT count(*) FROM replicate.conflicts'), 0, 'with no conflict');
+
+$sub->sql("SELECT pg_create_logical_replication_slot('further', 'test_decoding')");
+$pub->sql('SELECT pg_terminate_backend(' . $pub->worker_pid('agent') . ')');
+swap_seats(1, 24);
+is( $sub->sql(
+		"SELECT string_agg(DISTINCT split_part(data, ': ', 2), ' ')
+		   FROM pg_logical_slot_get_changes('further', NULL, NULL) WHERE data ~ '^table public.guest'"),
+	'UPDATE',
+	'whoever decodes the subscriber sees updates');
+
+$sub->sql('UPDATE guest SET story = NULL WHERE id = 3999');
+my %offsets = map { $_->name => -s $_->logfile } $publisher, $subscriber;
+is(drift($pub), 'guest 0 0 1', 'validation finds a difference');
+like(
+	PostgreSQL::Test::Utils::slurp_file($_->logfile, $offsets{ $_->name }),
+	qr/starting background worker process "parallel worker/,
+	'with parallel workers on the ' . $_->name) for $publisher, $subscriber;
+
+done_testing();
