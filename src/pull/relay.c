@@ -329,7 +329,7 @@ Datum
 replicate_relay_pull(PG_FUNCTION_ARGS)
 {
 	Relay relay = {{.send = send_to_subscriber, .flush = flush_to_subscriber}, serve_begin(fcinfo)};
-	char *address = serve_run("admit_pull", relay.request, NULL);
+	char *address = serve_run("open_pull", relay.request, NULL);
 
 	tunnel_init(&relay.tunnel);
 	relay.tunnel.context =

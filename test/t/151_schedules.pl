@@ -127,6 +127,25 @@ ok($pub->wait_for("SELECT last_error ~ 'has no record' FROM replicate.status"),
 	'a new dsn is looked at');
 drop_pair($pub, $sub);
 
+# A pull subscriber says where it stands, so one that has been restored does not pass for level.
+($pub, $sub) = pull_pair($publisher, $subscriber, 'restored');
+$pub->publish;
+$pub->sql("SELECT replicate.alter_article('p', 'item', row_filter => 'id < 5')");
+pull($sub, $pub, schedule => '1 day');
+wait_for_rest($pub, $sub);
+$subscriber->backup('early');
+add_row($pub);
+$pub->sql('INSERT INTO item VALUES (5)');
+$sub->call('synchronize', 's');
+wait_for_rest($pub, $sub);
+my $ran_at = $pub->sql('SELECT ran_at FROM replicate.subscription_state');
+$sub->sync;
+is($pub->sql('SELECT ran_at FROM replicate.subscription_state'), $ran_at, 'dialling starts no run');
+restore($subscriber, 'early');
+$sub->sync;
+is(rows($sub), 4, 'unless the subscriber has lost transactions');
+drop_pair($pub, $sub);
+
 ($pub, $sub) = pull_pair($publisher, $subscriber, 'snapshots');
 $pub->publish(kind => 'snapshot');
 pull($sub, $pub);

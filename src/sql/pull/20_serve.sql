@@ -113,8 +113,8 @@ EXCEPTION WHEN ambiguous_parameter THEN
 END
 $$;
 
--- Returns the address to listen at.  A link that is for creating a subscription comes before that.
-CREATE FUNCTION replicate.admit_pull(role oid, request jsonb) RETURNS text
+-- A link that is for creating a subscription comes before that.
+CREATE FUNCTION replicate.admit_pull(role oid, request jsonb) RETURNS void
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
     PERFORM replicate.require_protocol(request);
@@ -125,8 +125,18 @@ BEGIN
         PERFORM replicate.follow_role(role, request);
         PERFORM replicate.find_own_subscription(role, request);
     END IF;
-    RETURN replicate.address_in(request);
 END
+$$;
+
+-- Returns the address to listen at.  Between runs, no agent would notice that the subscriber has been restored.
+CREATE FUNCTION replicate.open_pull(role oid, request jsonb) RETURNS text
+LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
+    SELECT replicate.admit_pull(role, request);
+    UPDATE replicate.subscription_state st SET ready_stamp = NULL
+      FROM replicate.subscription_settings s JOIN replicate.due_runs ON subscription = s.id
+     WHERE st.id = s.id AND dsn = replicate.address_in(request)
+       AND durable_lsn > coalesce((request -> 'positions' ->> token::text)::pg_lsn, '0/0');
+    SELECT replicate.address_in(request);
 $$;
 
 -- An error of the publisher's can quote a row that a filter withholds.  One of the subscriber's cannot.

@@ -97,7 +97,12 @@ LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
     SELECT replicate.send_calls(p, calls)
       FROM replicate.pull_settings p, replicate.take_pull_requests(subscription) calls
      WHERE id = subscription AND identity = replicate.server_identity() AND calls IS NOT NULL;
-    SELECT name, dsn, replicate.local_dsn_of(p), needs_password, replicate.greeting_of(p)::text
+    SELECT name, dsn, replicate.local_dsn_of(p), needs_password,
+           (replicate.greeting_of(p) || jsonb_build_object('positions', (
+               SELECT jsonb_object_agg(token, lsn)
+                 FROM jsonb_to_recordset(replicate.read_records('subscriber_positions')::jsonb)
+                      r(token uuid, subscription text, lsn pg_lsn)
+                WHERE r.subscription = p.name)))::text
       FROM replicate.pull_settings p WHERE id = subscription AND identity = replicate.server_identity();
 $$;
 
