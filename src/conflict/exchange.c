@@ -20,6 +20,7 @@
 #include "conflict/immediate.h"
 #include "conflict/link.h"
 #include "conflict/receive.h"
+#include "publisher/wal.h"
 
 #define HOLD_RECHECK_MS 250
 #define OPENING_PATIENCE_MS 30000
@@ -33,6 +34,9 @@ struct Exchange
 	int32 node;
 	bool is_sponsor; /* this subscription has brought the other node in */
 	bool is_open;
+	bool is_leaving;
+	bool has_left;
+	XLogRecPtr last_verdict;   /* for a site that is leaving */
 	XLogRecPtr forwards_until; /* a peer that is joining gets the other peers' changes from here */
 	bool delivers;
 	bool has_ddl; /* in the open transaction there */
@@ -60,6 +64,8 @@ load_link(Destination *destination, Exchange *exchange)
 	exchange->node = (int32) rows_integer(link, 0, "node");
 	exchange->is_sponsor = rows_boolean(link, 0, "is_sponsor");
 	exchange->is_open = strcmp(rows_text(link, 0, "state"), "open") == 0;
+	exchange->is_leaving = strcmp(rows_text(link, 0, "state"), "leaving") == 0;
+	exchange->has_left = strcmp(rows_text(link, 0, "state"), "left") == 0;
 	exchange->forwards_until = rows_lsn(link, 0, "forwards_until");
 	return true;
 }
@@ -98,22 +104,45 @@ call_there(const Destination *destination, const char *function, const char *arg
 					   0, "answer");
 }
 
-/* Comes before anything is written there.  Its tables refuse writes until exchange_join() is done.
- */
+static void
+remove_site(Destination *destination)
+{
+	call_here(destination, "remove_site", NULL);
+	remote_run(destination->remote, "RESET replicate.receiving_from");
+	destination->exchange = NULL;
+}
+
+static void
+await_uploads(Destination *destination)
+{
+	char *flush = call_here(destination, "uploads_to_await", NULL);
+
+	if (flush == NULL)
+		return;
+	if (destination->exchange->is_leaving)
+		call_there(destination, "close_node", flush);
+	call_there(destination, "flush_node", flush);
+	destination->exchange->last_verdict = publisher_known_lsn();
+}
+
+/* Comes before anything is written there.  It refuses writes until exchange_join() is done. */
 void
 exchange_prepare_node(Destination *destination)
 {
 	Exchange *exchange = destination->exchange;
-	char *flush;
 
 	if (exchange == NULL || !exchange->is_sponsor)
 		return;
+	if (exchange->has_left)
+	{
+		remove_site(destination);
+		return;
+	}
 	exchange->is_open &= strcmp(call_there(destination, "prepare_node",
 										   call_here(destination, "describe_node", NULL)),
 								"true") == 0;
-	flush = exchange->is_open ? call_here(destination, "uploads_to_await", NULL) : NULL;
-	if (flush != NULL)
-		call_there(destination, "flush_node", flush);
+	if (exchange->is_open || exchange->is_leaving)
+		await_uploads(destination);
 }
 
 /* A subscriber that has taken writes keeps its rows, and stops sending them. */
@@ -133,6 +162,19 @@ bool
 exchange_is_open(const Destination *destination)
 {
 	return destination->exchange != NULL && destination->exchange->is_open;
+}
+
+/* A site may have only some of the hub's rows, and those as they were. */
+void
+exchange_require_comparable(const Destination *destination)
+{
+	if (destination->exchange != NULL && destination->exchange->role == NODE_SITE)
+		ereport(
+			ERROR, errcode(ERRCODE_WRONG_OBJECT_TYPE),
+			errmsg("cannot compare or mend the publisher through subscription \"%s\"",
+				   destination->subscription->name),
+			errhint(
+				"Make the call on the publisher. Skipped changes are taken back here by themselves."));
 }
 
 bool
@@ -182,10 +224,13 @@ exchange_join(Destination *destination, XLogRecPtr shown)
 
 	if (exchange == NULL || exchange->is_open)
 		return true;
+	if (exchange->is_leaving && shown < exchange->last_verdict)
+		return false;
 	exchange_confer(destination, shown);
 	is_done = strcmp(call_here(destination, "advance_join", progress_of(shown)), "true") == 0;
 	XLogFlush(XactLastCommitEnd);
 	load_link(destination, exchange);
+	destination->is_worn |= exchange->has_left;
 	return exchange->is_open = is_done;
 }
 
@@ -197,6 +242,8 @@ exchange_end_refresh(Destination *destination)
 
 	if (exchange_is_open(destination))
 		exchange_confer(destination, InvalidXLogRecPtr);
+	else if (destination->exchange != NULL && destination->exchange->is_leaving)
+		remove_site(destination);
 	while (!exchange_join(destination, InvalidXLogRecPtr))
 	{
 		if (TimestampDifferenceExceeds(start, GetCurrentTimestamp(), OPENING_PATIENCE_MS))
@@ -223,8 +270,12 @@ exchange_begin_delivery(Destination *destination)
 	destination->exchange->delivers = true;
 
 	/* The hub has all the tables, so there is none to load. */
-	if (exchange_is_upload(destination))
-		destination->subscription->articles = NIL;
+	if (!exchange_is_upload(destination))
+		return;
+	destination->subscription->articles = NIL;
+
+	/* The first change may need their locks. */
+	immediate_resolve_doubts(destination->remote, destination->exchange->own_node);
 }
 
 bool
@@ -439,8 +490,10 @@ exchange_finish(Destination *destination)
 	if (exchange == NULL)
 		return;
 	if (exchange->has_ddl)
-		pipeline_run(destination->remote, "SELECT replicate.exhaust_sequences()", NO_PARAMETERS, NULL);
+		pipeline_run(destination->remote, "SELECT replicate.exhaust_sequences()", NO_PARAMETERS,
+					 NULL);
 	exchange->has_ddl = false;
 	if (exchange_is_upload(destination))
-		pipeline_execute(destination->remote, &exchange->finish, (Arguments){0}, ANY_ROW_COUNT, NULL);
+		pipeline_execute(destination->remote, &exchange->finish, (Arguments){0}, ANY_ROW_COUNT,
+						 NULL);
 }

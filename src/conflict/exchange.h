@@ -15,6 +15,7 @@ extern void exchange_dismiss(Remote *remote, const char *token);
 extern void exchange_attach(Destination *destination);
 extern void exchange_prepare_node(Destination *destination);
 extern bool exchange_is_open(const Destination *destination);
+extern void exchange_require_comparable(const Destination *destination);
 extern bool exchange_is_with_peer(const Destination *destination);
 extern bool exchange_join(Destination *destination, XLogRecPtr shown);
 extern void exchange_confer(Destination *destination, XLogRecPtr shown);

@@ -141,6 +141,7 @@ overrule(Contest *contest, Claim *claim)
 {
 	Row current = contest_current(contest, claim);
 
+	claim->row = local_keep_json_nulls(contest->table, claim->row, current);
 	if (local_is_same(contest->table, claim->row, current))
 		return;
 	contest_note_conflict(contest, "overruled", claim->key_row, local_party(contest, claim),
@@ -363,6 +364,22 @@ verdict_on(Contest *contest, const Claim *claim)
 }
 
 static void
+store_versions(Contest *contest, const Claim *claim)
+{
+	const Shape *shape = contest->table->shape;
+	Version part = claim->stored;
+
+	versions_add(contest->versions, shape->relid, claim->key, claim->stored);
+	if (!contest->rule->tracks_columns || claim->current == NULL || claim->result == NULL)
+		return;
+	part.state = VERSION_PART;
+	for (int i = 0; i < shape->ncolumns; i++)
+		if (value_differs(row_value_at(claim->current, i), row_value_at(claim->result, i)))
+			versions_add(contest->versions, shape->relid,
+						 version_column_key(claim->key, shape->columns[i].attnum), part);
+}
+
+static void
 publish_outcomes(Contest *contest)
 {
 	Injection *verdicts = NULL;
@@ -373,8 +390,7 @@ publish_outcomes(Contest *contest)
 		const Claim *claim = lfirst(cell);
 
 		if (claim->stored.state != VERSION_NONE)
-			versions_add(contest->versions, contest->table->shape->relid, claim->key,
-						 claim->stored);
+			store_versions(contest, claim);
 		if (!claim->announces || !contest->link->sends_verdicts)
 			continue;
 		if (verdicts == NULL)

@@ -8,10 +8,10 @@
 #include "postgres.h"
 
 #include "access/htup_details.h"
+#include "access/nbtree.h"
 #include "catalog/pg_index.h"
 #include "catalog/pg_type.h"
 #include "common/md5.h"
-#include "utils/fmgrprotos.h"
 #include "utils/lsyscache.h"
 #include "utils/numeric.h"
 #include "utils/rel.h"
@@ -28,9 +28,9 @@
 typedef enum KeyMethod
 {
 	KEY_BY_IMAGE,
-	KEY_BY_LABEL,
+	KEY_BY_TEXT,   /* an enum's OIDs differ between nodes */
 	KEY_BY_DIGITS, /* 1.0 is 1.00 */
-	KEY_BY_HASH	   /* 0 is -0, and text may ignore case or spaces */
+	KEY_BY_HASH	   /* 0 is -0, a day is 24 hours, and text may ignore case */
 } KeyMethod;
 
 typedef struct KeyColumn
@@ -39,6 +39,7 @@ typedef struct KeyColumn
 	KeyMethod method;
 	TypeCacheEntry *type;
 	Oid collation;
+	Oid output;
 } KeyColumn;
 
 struct KeyEncoder
@@ -52,25 +53,27 @@ method_for(const TypeCacheEntry *type, Oid collation)
 {
 	Oid id = type->type_id;
 
-	if (type->typtype == TYPTYPE_ENUM)
-		return KEY_BY_LABEL;
+	if (type->typtype == TYPTYPE_ENUM || type_is_enum(type->typelem))
+		return KEY_BY_TEXT;
 	if (id == NUMERICOID)
 		return KEY_BY_DIGITS;
 	if (id == TEXTOID || id == VARCHAROID)
 		return get_collation_isdeterministic(collation) ? KEY_BY_IMAGE : KEY_BY_HASH;
-	if (id == FLOAT4OID || id == FLOAT8OID ||
-		(OidIsValid(collation) && !OidIsValid(type->typelem) &&
-		 OidIsValid(type->hash_extended_proc)))
-		return KEY_BY_HASH;
-	return KEY_BY_IMAGE;
+	if (!OidIsValid(collation) && id != INTERVALOID &&
+		OidIsValid(get_opfamily_proc(type->btree_opf, type->btree_opintype, type->btree_opintype,
+									 BTEQUALIMAGE_PROC)))
+		return KEY_BY_IMAGE;
+	return OidIsValid(type->hash_extended_proc) ? KEY_BY_HASH : KEY_BY_TEXT;
 }
 
-/* Returns NULL if the table has no key. */
+/* Returns NULL if the table has no primary key.  Of other keys, two nodes could choose differently.
+ */
 KeyEncoder *
 key_create_encoder(Relation relation)
 {
 	Oid index = shape_key_index(relation);
-	HeapTuple tuple = SearchSysCache1(INDEXRELID, ObjectIdGetDatum(index));
+	HeapTuple tuple =
+		index == relation->rd_pkindex ? SearchSysCache1(INDEXRELID, ObjectIdGetDatum(index)) : NULL;
 	Form_pg_index form;
 	KeyEncoder *encoder;
 	oidvector *collations;
@@ -87,10 +90,14 @@ key_create_encoder(Relation relation)
 	{
 		AttrNumber attnum = form->indkey.values[i];
 		Oid type = getBaseType(TupleDescAttr(RelationGetDescr(relation), attnum - 1)->atttypid);
-		TypeCacheEntry *entry = lookup_type_cache(type, TYPECACHE_HASH_EXTENDED_PROC);
+		TypeCacheEntry *entry =
+			lookup_type_cache(type, TYPECACHE_HASH_EXTENDED_PROC | TYPECACHE_BTREE_OPFAMILY);
+		KeyColumn *column = &encoder->columns[i];
+		bool is_varlena;
 
-		encoder->columns[i] = (KeyColumn){attnum, method_for(entry, collations->values[i]), entry,
-										  collations->values[i]};
+		*column = (KeyColumn){attnum, method_for(entry, collations->values[i]), entry,
+							  collations->values[i]};
+		getTypeOutputInfo(type, &column->output, &is_varlena);
 	}
 	ReleaseSysCache(tuple);
 	return encoder;
@@ -124,8 +131,8 @@ put_column(const KeyColumn *column, Datum datum, StringInfo out)
 		case KEY_BY_IMAGE:
 			put_image(column->type, datum, out);
 			break;
-		case KEY_BY_LABEL:
-			bytes_put_string(out, DatumGetCString(DirectFunctionCall1(enum_out, datum)));
+		case KEY_BY_TEXT:
+			bytes_put_string(out, OidOutputFunctionCall(column->output, datum));
 			break;
 		case KEY_BY_DIGITS:
 			bytes_put_string(out, numeric_normalize(DatumGetNumeric(datum)));

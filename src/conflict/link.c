@@ -57,6 +57,7 @@ read_link(int32 node)
 		.node = node,
 		.keeps_versions = rows_boolean(rows, 0, "keeps_versions"),
 		.sends_verdicts = rows_boolean(rows, 0, "sends_verdicts"),
+		.meets_doubts = rows_boolean(rows, 0, "meets_doubts"),
 		.horizon = rows_integer(rows, 0, "horizon"),
 		.priorities = rows,
 	};
@@ -114,6 +115,9 @@ read_inbound(const Link *link, Shape *shape)
 	inbound->relid = (Oid) rows_integer(rows, 0, "relid");
 	inbound->rule = (Rule){(Resolver) rows_integer(rows, 0, "resolver"), rows_text(rows, 0, "rule"),
 						   .tracks_columns = rows_boolean(rows, 0, "tracks_columns")};
+	if (link->role == NODE_PEER)
+		inbound->fills = catalog_query("SELECT * FROM replicate.inbound_fills($1::oid)",
+									   PARAMETERS(integer_to_text(inbound->relid)));
 	inbound->attnums = palloc(shape->ncolumns * sizeof(AttrNumber));
 	for (int i = 0; i < shape->ncolumns; i++)
 	{

@@ -24,7 +24,8 @@ typedef struct Link
 	int32 node;
 	bool keeps_versions;
 	bool sends_verdicts;
-	int64 horizon; /* no change up to this stamp is still to come */
+	bool meets_doubts; /* a lock may be a prepared transaction's, which the sender has to end */
+	int64 horizon;	   /* no change up to this stamp is still to come */
 	struct Rows *priorities;
 } Link;
 
@@ -54,6 +55,7 @@ typedef struct Inbound
 	Shape *shape;
 	Oid relid;			 /* invalid if the table has been dropped here */
 	AttrNumber *attnums; /* for each column of the shape; zero if it has no place here */
+	struct Rows *fills;	 /* at a peer: see replicate.inbound_fills() */
 	Rule rule;
 } Inbound;
 

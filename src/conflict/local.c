@@ -76,7 +76,7 @@ open_indexes(LocalTable *table)
 		Relation relation = table->result->ri_IndexRelationDescs[i];
 		IndexInfo *info = table->result->ri_IndexRelationInfo[i];
 
-		if (RelationGetRelid(relation) == key)
+		if (RelationGetRelid(relation) == key && table->key != NULL)
 			table->key_index = open_index(table, relation, info);
 		else if (info->ii_Unique && relation->rd_index->indisvalid &&
 				 !relation->rd_index->indisexclusion)
@@ -257,6 +257,27 @@ local_from_json(LocalTable *table, const char *json)
 		ereport(ERROR, errcode(ERRCODE_INVALID_PARAMETER_VALUE),
 				errmsg("the JSON value is not a row of table %s", table->shape->name),
 				errhint("It must be an object with no other fields than the table's columns."));
+	return row_join(values, table->shape->ncolumns);
+}
+
+/* As JSON, a row has null for both NULL and a JSON null.  Makes it the latter where "other" has
+ * that. */
+Row
+local_keep_json_nulls(const LocalTable *table, Row row, Row other)
+{
+	Bytes *values = palloc(table->shape->ncolumns * sizeof(Bytes));
+
+	if (row == NULL || other == NULL)
+		return row;
+	row_split(row, table->shape->ncolumns, values);
+	for (int i = 0; i < table->shape->ncolumns; i++)
+	{
+		Bytes value = row_value_at(other, i);
+
+		if (values[i].size == VALUE_NULL && table->base_types[i] == JSONBOID && value.size >= 0 &&
+			strcmp(value_to_text(table->shape->columns[i].binary_type, value), "null") == 0)
+			values[i] = value;
+	}
 	return row_join(values, table->shape->ncolumns);
 }
 

@@ -39,6 +39,7 @@ typedef struct Translation
 {
 	const Shape *shape;
 	int *sources; /* for each column here, the sender's or -1; NULL if the rows are alike */
+	Bytes *fills; /* for each column here, the value of a row that lacks it */
 } Translation;
 
 typedef struct Reception
@@ -57,11 +58,33 @@ has_same_form(const ShapeColumn *a, const ShapeColumn *b)
 		   (OidIsValid(a->binary_type) || strcmp(a->declared_type, b->declared_type) == 0);
 }
 
+static Bytes
+fill_for(LocalTable *table, const Rows *fills, int column)
+{
+	for (int row = 0; fills != NULL && row < fills->count; row++)
+		if (rows_integer(fills, row, "attnum") == table->shape->columns[column].attnum)
+			return local_convert(table, column, rows_text(fills, row, "value"));
+	return (Bytes){NULL, VALUE_ABSENT};
+}
+
+/* Peers that went by different keys would keep different rows. */
+static void
+require_same_key(const LocalTable *table, const Inbound *inbound, int column, int source)
+{
+	if (inbound->fills != NULL && table->key != NULL && inbound->shape->identity == IDENTITY_KEY &&
+		table->shape->columns[column].is_key !=
+			(source >= 0 && inbound->shape->columns[source].is_key))
+		ereport(ERROR, errcode(ERRCODE_INVALID_TABLE_DEFINITION),
+				errmsg("table %s has different primary keys on two peers", table->shape->name),
+				errhint("Drop one of them, give the table the other's key, and add it again."));
+}
+
 static Translation
-plan_translation(const LocalTable *table, const Inbound *inbound)
+plan_translation(LocalTable *table, const Inbound *inbound)
 {
 	const Shape *theirs = inbound->shape;
 	int *sources = palloc(table->shape->ncolumns * sizeof(int));
+	Bytes *fills = palloc(table->shape->ncolumns * sizeof(Bytes));
 	bool is_alike = theirs->ncolumns == table->shape->ncolumns;
 
 	for (int i = 0; i < table->shape->ncolumns; i++)
@@ -69,10 +92,13 @@ plan_translation(const LocalTable *table, const Inbound *inbound)
 		sources[i] = theirs->ncolumns - 1;
 		while (sources[i] >= 0 && inbound->attnums[sources[i]] != table->shape->columns[i].attnum)
 			sources[i]--;
+		require_same_key(table, inbound, i, sources[i]);
+		if (sources[i] < 0)
+			fills[i] = fill_for(table, inbound->fills, i);
 		is_alike &=
 			sources[i] == i && has_same_form(&theirs->columns[i], &table->shape->columns[i]);
 	}
-	return (Translation){theirs, is_alike ? NULL : sources};
+	return (Translation){theirs, is_alike ? NULL : sources, fills};
 }
 
 static Row
@@ -88,12 +114,12 @@ translate(LocalTable *table, const Translation *translation, Row row)
 	for (int i = 0; i < table->shape->ncolumns; i++)
 	{
 		int source = translation->sources[i];
-		Bytes value = source >= 0 ? row_value_at(row, source) : (Bytes){NULL, VALUE_ABSENT};
+		Bytes value = source >= 0 ? row_value_at(row, source) : translation->fills[i];
 		const ShapeColumn *theirs = &translation->shape->columns[Max(source, 0)];
 
 		if (value.size < 0)
 			bytes_put32(&out, value.size);
-		else if (has_same_form(theirs, &table->shape->columns[i]))
+		else if (source < 0 || has_same_form(theirs, &table->shape->columns[i]))
 			value_copy(&out, value);
 		else
 			value_copy(&out, local_convert(table, i, value_to_text(theirs->binary_type, value)));
@@ -300,9 +326,9 @@ void
 receive_changes(Bytes frame, Manner manner)
 {
 	Reception reception = {link_load(receiving_from), manner};
-	const char *timeout = manner == MANNER_YIELDING	   ? YIELDING_TIMEOUT
-						  : manner == MANNER_IMMEDIATE ? IMMEDIATE_TIMEOUT
-													   : "0";
+	const char *timeout = manner == MANNER_YIELDING		 ? YIELDING_TIMEOUT
+						  : reception.link->meets_doubts ? IMMEDIATE_TIMEOUT
+														 : "0";
 	int level;
 
 	/* A prepared transaction would keep its turn, and a strict one needs only the rows' locks. */

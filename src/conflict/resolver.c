@@ -79,9 +79,22 @@ is_additive(const Contest *contest, const Columns *columns, int i)
 		   columns->remote[i].size >= 0;
 }
 
+static bool
+prefers_remote_column(const Contest *contest, const Claim *claim, int i)
+{
+	const Shape *shape = contest->table->shape;
+	Version local = {0};
+
+	if (contest->rule->tracks_columns)
+		local = versions_find(contest->versions, shape->relid,
+							  version_column_key(claim->key, shape->columns[i].attnum));
+	return resolver_prefers_remote(contest, local.state != VERSION_NONE ? local : claim->known,
+								   claim->version);
+}
+
 /* Gives the claim both sides' changes.  Returns whether they have met in a column. */
 static bool
-merge_columns(Contest *contest, Claim *claim, bool prefers_remote)
+merge_columns(Contest *contest, Claim *claim)
 {
 	LocalTable *table = contest->table;
 	Columns columns = {split(table, claim->base), split(table, claim->current),
@@ -98,7 +111,7 @@ merge_columns(Contest *contest, Claim *claim, bool prefers_remote)
 		has_clash |= clashes;
 		if (clashes && is_additive(contest, &columns, i))
 			columns.local[i] = add_differences(table, &columns, i);
-		else if (!clashes || prefers_remote)
+		else if (!clashes || prefers_remote_column(contest, claim, i))
 			columns.local[i] = columns.remote[i];
 	}
 	claim->result = row_join(columns.local, table->shape->ncolumns);
@@ -127,6 +140,8 @@ call_function(Contest *contest, const Claim *claim)
 		return NULL;
 	row = local_complete(table, local_from_json(table, rows_text(answer, 0, "row")),
 						 claim->current != NULL ? claim->current : claim->row);
+	row =
+		local_keep_json_nulls(table, local_keep_json_nulls(table, row, claim->current), claim->row);
 	if (!bytes_equal(local_key(table, row), claim->key))
 		ereport(ERROR, errcode(ERRCODE_INVALID_PARAMETER_VALUE),
 				errmsg("resolver %s has returned a row with another key", contest->rule->name),
@@ -151,7 +166,7 @@ choose_result(Contest *contest, Claim *claim)
 	bool merges = claim->base != NULL && claim->row != NULL && claim->current != NULL &&
 				  (rule->tracks_columns || rule->resolver == RESOLVER_ADDITIVE);
 
-	if (merges && !merge_columns(contest, claim, prefers_remote))
+	if (merges && !merge_columns(contest, claim))
 		return false;
 	if (rule->resolver == RESOLVER_FUNCTION)
 		claim->result = call_function(contest, claim);

@@ -12,6 +12,7 @@
 #include "miscadmin.h"
 #include "storage/lmgr.h"
 #include "utils/builtins.h"
+#include "utils/datum.h"
 #include "utils/guc.h"
 #include "utils/rel.h"
 #include "utils/snapmgr.h"
@@ -40,6 +41,7 @@ typedef struct StampedTable
 	int32 node;
 	bool is_immediate;
 	bool needs_key;
+	bool tracks_columns;
 } StampedTable;
 
 typedef struct Stamping
@@ -65,9 +67,11 @@ refuse_statement(const TriggerData *event)
 		ereport(ERROR, errcode(ERRCODE_FEATURE_NOT_SUPPORTED),
 				errmsg("cannot truncate table \"%s\", which other nodes write too", name),
 				errhint("Use DELETE."));
-	ereport(ERROR, errcode(ERRCODE_READ_ONLY_SQL_TRANSACTION),
-			errmsg("cannot write to table \"%s\", which is still being initialized", name),
-			errhint("Wait with replicate.wait_for_sync() on the publisher."));
+	ereport(
+		ERROR, errcode(ERRCODE_READ_ONLY_SQL_TRANSACTION),
+		errmsg("cannot write to table \"%s\", whose node is joining or leaving the other writers",
+			   name),
+		errhint("Wait with replicate.wait_for_sync() on the node that has added it."));
 }
 
 static StampedTable *
@@ -82,14 +86,16 @@ describe_table(const TriggerData *event, MemoryContext context)
 	*table = (StampedTable){key_create_encoder(event->tg_relation),
 							pg_strtoint32(arguments[ARGUMENT_NODE]),
 							strcmp(arguments[ARGUMENT_MODE], "immediate") == 0,
-							strcmp(arguments[ARGUMENT_MODE], "hub") != 0};
+							strncmp(arguments[ARGUMENT_MODE], "hub", strlen("hub")) != 0,
+							strcmp(arguments[ARGUMENT_MODE], "hubcolumns") == 0};
 	MemoryContextSwitchTo(caller);
 	if (table->key == NULL && table->needs_key)
 		ereport(
 			ERROR, errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
-			errmsg("cannot write to table \"%s\", which other nodes write too and which has no key",
-				   RelationGetRelationName(event->tg_relation)),
-			errhint("Give it a primary key."));
+			errmsg(
+				"cannot write to table \"%s\", which other nodes write too and which has no primary key",
+				RelationGetRelationName(event->tg_relation)),
+			errhint("Give it one."));
 	return table;
 }
 
@@ -116,7 +122,26 @@ note_key(const StampedTable *table, Relation relation, Bytes key, VersionState s
 	last_node = table->node;
 }
 
-/* For all our triggers.  Those that fire for a statement refuse it. */
+static void
+note_columns(const StampedTable *table, const TriggerData *event, Bytes key)
+{
+	TupleTableSlot *before = event->tg_trigslot;
+	TupleTableSlot *after = event->tg_newslot;
+
+	slot_getallattrs(before);
+	slot_getallattrs(after);
+	for (int i = 0; i < before->tts_nvalid; i++)
+	{
+		Form_pg_attribute attribute = TupleDescAttr(before->tts_tupleDescriptor, i);
+
+		if (before->tts_isnull[i] != after->tts_isnull[i] ||
+			(!before->tts_isnull[i] && !datumIsEqual(before->tts_values[i], after->tts_values[i],
+													 attribute->attbyval, attribute->attlen)))
+			note_key(table, event->tg_relation, version_column_key(key, i + 1), VERSION_PART);
+	}
+}
+
+/* For all our triggers.  Those that fire before the event refuse it. */
 void
 stamp_note_event(const TriggerData *event, FmgrInfo *function)
 {
@@ -125,7 +150,7 @@ stamp_note_event(const TriggerData *event, FmgrInfo *function)
 
 	if (receiving_from != 0)
 		return;
-	if (TRIGGER_FIRED_FOR_STATEMENT(event->tg_event))
+	if (TRIGGER_FIRED_BEFORE(event->tg_event))
 		refuse_statement(event);
 	if (function->fn_extra == NULL)
 		function->fn_extra = describe_table(event, function->fn_mcxt);
@@ -141,6 +166,8 @@ stamp_note_event(const TriggerData *event, FmgrInfo *function)
 		key = key_of(table, event->tg_newslot);
 		if (!bytes_equal(old_key, key))
 			note_key(table, event->tg_relation, old_key, VERSION_DELETED);
+		else if (table->tracks_columns)
+			note_columns(table, event, key);
 	}
 	note_key(table, event->tg_relation, key,
 			 TRIGGER_FIRED_BY_DELETE(event->tg_event) ? VERSION_DELETED : VERSION_CHANGED);

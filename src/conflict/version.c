@@ -46,6 +46,17 @@ struct Versions
 	int64 latest;
 };
 
+/* Where a hub tracks columns, it keeps a version for each that an update has changed. */
+Bytes
+version_column_key(Bytes key, int attnum)
+{
+	StringInfoData out = {.data = palloc(64), .maxlen = 64};
+
+	bytes_put(&out, key.data, key.size);
+	bytes_put32(&out, attnum);
+	return bytes_of(&out);
+}
+
 /* The lock is kept to the end of the transaction: see stamp_await_earlier(). */
 Versions *
 versions_open(void)

@@ -13,6 +13,7 @@ typedef enum VersionState
 	VERSION_NONE = 0,
 	VERSION_CHANGED = 'c',
 	VERSION_DELETED = 'd',
+	VERSION_PART = 'p',	 /* of one column: see version_column_key() */
 	VERSION_JUDGED = 'j' /* a verdict has replaced it */
 } VersionState;
 
@@ -26,6 +27,7 @@ typedef struct Version
 
 typedef struct Versions Versions;
 
+extern Bytes version_column_key(Bytes key, int attnum);
 extern Versions *versions_open(void);
 extern Version versions_find(Versions *versions, Oid relid, Bytes key);
 extern void versions_add(Versions *versions, Oid relid, Bytes key, Version version);

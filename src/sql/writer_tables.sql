@@ -40,8 +40,8 @@ CREATE TABLE replicate.writer_links (
     -- We have brought it in, and it reaches us by return_dsn.
     is_sponsor      boolean NOT NULL DEFAULT false,
     return_dsn      text,
-    -- See writers/50_peers.sql.
-    state           text NOT NULL CHECK (state IN ('copying', 'announcing', 'joining', 'open')),
+    -- See writers/50_peers.sql, and for a site replicate.release_site().
+    state           text NOT NULL CHECK (state IN ('copying', 'announcing', 'joining', 'open', 'leaving', 'left')),
     forwards_until  pg_lsn,
     seeds           jsonb,
     updates         text NOT NULL DEFAULT 'queued',
@@ -73,15 +73,24 @@ CREATE TABLE replicate.row_versions (
 );
 CREATE INDEX ON replicate.row_versions (relid, key, stamp, node, state) WITH (deduplicate_items = off);
 
--- All the names that tables (attnum 0) and columns have had, under which changes may still arrive.
+-- All the names that tables (parent 0) and columns have had, under which changes may still arrive.
 CREATE TABLE replicate.writer_names (
     publication_id int,
     parent         oid,
     name           text,
     relid          oid NOT NULL,
     attnum         int2 NOT NULL,
+    noted_in       xid8 NOT NULL DEFAULT pg_current_xact_id(),
+    -- The stamp at which it was given up
+    until          bigint,
+    -- What the rows got when the column was added: an array of one value, or NULL for its default
+    fill           text[],
     PRIMARY KEY (publication_id, parent, name)
 );
+CREATE INDEX ON replicate.writer_names (relid, attnum);
+
+-- The primary key that each table's versions go by
+CREATE TABLE replicate.writer_keys (relid oid PRIMARY KEY, signature text NOT NULL);
 
 -- On a site, the hub's OID of each table that takes writes.
 CREATE TABLE replicate.site_tables (
@@ -107,8 +116,13 @@ CREATE TABLE replicate.sequence_ranges (
     size           numeric NOT NULL,
     -- Set once the bounds are no longer the user's
     low            bigint,
-    high           bigint
+    high           bigint,
+    -- On the node that has created it, the limit of the type at which slices were given
+    ceiling        bigint
 );
+
+-- On a hub, the ranges that its sites have last reported
+CREATE TABLE replicate.site_ranges (relid oid, node int, span numrange NOT NULL, PRIMARY KEY (relid, node));
 
 ALTER TABLE replicate.conflict_log ADD local_node text, ADD remote_node text, ADD rule text,
     ADD relid oid, ADD node int;
@@ -125,6 +139,10 @@ SELECT l.node, l.name, publication_id, subscription_id, l.token, is_sponsor, sta
        role, w.node AS own_node, w.node_name AS own_name, is_open, horizon, p.kind
   FROM replicate.writer_links l JOIN replicate.writer_publications w USING (publication_id)
   JOIN replicate.publication_settings p ON p.id = publication_id;
+
+-- The subscriptions that take this node's changes back to its publishers
+CREATE VIEW replicate.uploads AS
+SELECT subscription_id AS id FROM replicate.linked_nodes WHERE subscription_id IS NOT NULL AND role = 'site';
 
 -- Their changes exist nowhere else, and the other node's rows are as good as ours.
 CREATE VIEW replicate.subscriptions_among_equals AS

@@ -55,6 +55,16 @@ lacks_version(const Rows *node, const Rows *other, int row)
 			rows_boolean(other, row, "is_judged") != rows_boolean(node, row, "is_judged"));
 }
 
+/* The comparison is aligned with all that this node itself sends. */
+static bool
+is_between_peers(const Rows *here, const Rows *there, int row)
+{
+	if (rows_boolean(here, row, "is_own") &&
+		rows_integer(here, row, "stamp") > rows_integer(there, row, "stamp"))
+		return false;
+	return lacks_version(here, there, row) || lacks_version(there, here, row);
+}
+
 /* Returns the other Mismatches. */
 List *
 transit_leave_out(Views views, const Shape *shape, List *mismatches)
@@ -64,6 +74,7 @@ transit_leave_out(Views views, const Shape *shape, List *mismatches)
 	List *drift = NIL;
 	char *sql;
 
+	exchange_require_comparable(views.destination);
 	if (mismatches == NIL || shape->identity != IDENTITY_KEY ||
 		!exchange_is_open(views.destination))
 		return mismatches;
@@ -72,8 +83,7 @@ transit_leave_out(Views views, const Shape *shape, List *mismatches)
 	if (exchange_is_with_peer(views.destination))
 		here = query_here(&views.cut, sql);
 	for (int row = 0; row < list_length(mismatches); row++)
-		if (here == NULL ? !awaits_verdict(there, row)
-						 : !lacks_version(here, there, row) && !lacks_version(there, here, row))
+		if (here == NULL ? !awaits_verdict(there, row) : !is_between_peers(here, there, row))
 			drift = lappend(drift, list_nth(mismatches, row));
 	return drift;
 }

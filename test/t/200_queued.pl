@@ -133,6 +133,13 @@ fails_with(
 	qr/cannot restart/,
 	qr/range/, 'restarting a shared sequence');
 
+$hub->sql(
+	"ALTER TABLE item ALTER id TYPE bigint; ALTER SEQUENCE item_id_seq AS bigint;
+	SELECT setval('item_id_seq', high - 5) FROM replicate.ranges");
+settle($hub);
+is($hub->sql("SELECT nextval('item_id_seq')"),
+	2**31, 'a sequence that is widened goes on past all ranges');
+
 # DDL
 apart(
 	\@all,
@@ -151,7 +158,7 @@ agree(\@all, 'SELECT count(*) FROM later', 0, 'TRUNCATE on the publisher');
 # Validation
 my $drift = "SELECT sum(missing + extra + different) FROM replicate.validate('queued1')";
 $one->call('pause_subscription', 'queued1_upload');
-$one->sql("UPDATE item SET remark = 'unsent' WHERE id = 1");
+$one->sql("UPDATE item SET remark = 'unsent' WHERE id = 1; INSERT INTO item VALUES (60, 'new')");
 is($hub->sql($drift), 0, 'a change on its way is no drift');
 $one->sql(
 	"SELECT set_config('replicate.receiving_from', node::text, false) FROM replicate.writer_links;
@@ -159,17 +166,53 @@ $one->sql(
 is($hub->sql($drift), 1, 'a row that has drifted is');
 $hub->sql("SELECT count(*) FROM replicate.resync('queued1')");
 $one->call('resume_subscription', 'queued1_upload');
-agree(\@all, 'SELECT remark FROM item WHERE id IN (1, 3) ORDER BY id',
-	"unsent\ntwo", 'resync mends only that');
+agree(\@all, 'SELECT remark FROM item WHERE id IN (1, 3, 60) ORDER BY id',
+	"unsent\ntwo\nnew", 'resync mends only that');
+
+$one->call('pause_subscription', 'queued1_upload');
+$one->sql("UPDATE item SET remark = 'skipped' WHERE id = 1");
+$one->wait_for(
+	"SELECT count(*) > 0 FROM replicate.pending_transactions('queued1_upload') p, replicate.browse_commands(p.lsn)
+	WHERE new_row ->> 'remark' = 'skipped'");
+$one->sql(
+	"SELECT replicate.skip_transaction('queued1_upload', max(lsn)) FROM replicate.pending_transactions('queued1_upload');
+	SELECT replicate.resume_subscription('queued1_upload')");
+wait_until('the mending',
+	sub { settle($hub); $one->sql('SELECT remark FROM item WHERE id = 1') eq 'unsent' });
+is($one->sql('SELECT skipped FROM replicate.status'),
+	0, 'a change that is skipped is taken back on its subscriber');
 
 wait_until('the cleanup',
 	sub { settle($hub); $one->sql('SELECT count(*) = 0 FROM replicate.row_versions') eq 't' });
 pass('versions are cleaned up');
 
 # Leaving
-$two->sql("INSERT INTO later DEFAULT VALUES");
+$two->call('pause_subscription', 'queued2_upload');
+$two->sql("INSERT INTO later DEFAULT VALUES; UPDATE item SET remark = 'two' WHERE id = 1");
+$hub->sql(
+	"SELECT replicate.alter_article('p', 'item', resolver => ''); UPDATE item SET remark = 'hub' WHERE id = 1"
+);
 $hub->sql("SELECT replicate.alter_subscription('queued2', updates => 'none')");
-agree(\@all, 'SELECT count(*) FROM later', 1, 'a subscriber that stops writing loses nothing');
+$two->wait_for('SELECT NOT takes_writes FROM replicate.nodes WHERE is_local');
+fails_with(
+	$two,
+	'DELETE FROM later',
+	qr/joining or leaving/,
+	qr/wait_for_sync/, 'a write while leaving');
+$two->call('resume_subscription', 'queued2_upload');
+agree(
+	\@all, 'SELECT count(*) FROM later; SELECT remark FROM item WHERE id = 1',
+	"1\nhub", 'a subscriber that stops writing loses nothing, and gets its last verdicts');
+
+$one->call('drop_subscription', 'queued1_upload');
+$one->sql("UPDATE item SET remark = 'astray' WHERE id = 1");
+$hub->call('resume_subscription', 'queued1');
+like(
+	$hub->error($hub->sync_call('queued1')),
+	qr/does not take changes/,
+	'one that has cut its way back is not trusted');
+$hub->call('reinitialize', 'queued1');
+agree(\@all, 'SELECT remark FROM item WHERE id = 1', 'hub', 'until it has been compared');
 $hub->call('drop_subscription', 'queued1');
 $_->wait_for(
 	'SELECT NOT EXISTS (TABLE replicate.writer_triggers) AND NOT EXISTS (TABLE replicate.publications)'

@@ -112,6 +112,21 @@ agree(\@all, "$items WHERE id = 2",
 	'2:queued too', 'with the fallback, writes are queued, and none overtakes them');
 $site->sql("UPDATE item SET note = 'direct' WHERE id = 2");
 is($hub->sql("$items WHERE id = 2"), '2:direct', 'then they are immediate again');
+
+hold_commits($site, 'nobody');
+my $writer = $site->start_sql("UPDATE item SET note = 'doubtful' WHERE id = 2");
+$site->wait_for(
+	"SELECT count(*) FROM pg_stat_activity WHERE wait_event = 'SyncRep' AND query ~ 'doubtful'", 1);
+$publisher->stop('immediate');
+hold_commits($site, '');
+$writer->finish;
+$site->sql("UPDATE item SET note = note || ' and queued' WHERE id = 2");
+$publisher->start;
+agree(
+	\@all,
+	"$items WHERE id = 2",
+	'2:doubtful and queued',
+	'a queued write follows one that was in doubt');
 is(conflicts_of($hub, 'kind'), '', 'nothing has conflicted');
 
 done_testing;

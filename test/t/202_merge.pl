@@ -100,6 +100,15 @@ is( $north->sql(
 	3,
 	'no column is added');
 
+$hub->sql("SELECT replicate.alter_article('p', 'by_columns', resolver => 'priority')");
+$north->sql("UPDATE by_columns SET note = 'north' WHERE id = 1");
+$hub->sql('UPDATE by_columns SET n = 1 WHERE id = 1');
+$south->sql('UPDATE by_columns SET n = 2 WHERE id = 1');
+$hub->sql("SELECT replicate.alter_subscription('north', priority => 10)");
+synchronize(qw(north south));
+is($south->sql('SELECT note, n FROM by_columns WHERE id = 1'),
+	'north|1', 'each column is defended by the node that has written it');
+
 my $visits = "SELECT string_agg(concat_ws(':', id, note), ' ' ORDER BY id) FROM visit";
 $north->sql(
 	"UPDATE visit SET region = 'south', note = 'moved' WHERE id = 1; INSERT INTO visit VALUES (2, 'north', 'blind')"
@@ -109,6 +118,13 @@ is_deeply(
 	[ map { $_->sql($visits) } $hub, $north, $south ],
 	[ '1:moved 2 3', '3', '1:moved 2' ],
 	'each site keeps only its own rows, also of those that it has written');
+
+$north->sql("UPDATE visit SET note = 'north' WHERE id = 3");
+$hub->sql(
+	"UPDATE visit SET note = 'hub' WHERE id = 3; SELECT replicate.alter_article('p', 'visit', row_filter => '')"
+);
+synchronize('north');
+is($north->sql($visits), '1:moved 2 3:hub', 'a new filter does not keep a verdict from its site');
 
 $hub->sql("UPDATE by_function SET note = 'hub' WHERE id = 2");
 $north->sql("UPDATE by_function SET note = 'bad' WHERE id = 2");
@@ -145,5 +161,11 @@ wait_until(
 	});
 is($hub->sql($lineage), 'north|t|f',
 	'old versions and tombstones are cleaned up, but not the lineage');
+
+$south->sql('UPDATE by_last SET n = 3');
+$south->sql("SELECT replicate.alter_subscription('south', updates => 'none')");
+$south->sync('south');
+is($hub->sql('SELECT n FROM by_last'),
+	3, 'a site that stops writing need not wait for its schedule');
 
 done_testing;

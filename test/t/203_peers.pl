@@ -25,7 +25,15 @@ append_to_file($script,
 my @loads = map { $_->start_pgbench('-c', 1, '-R', 100, '-f', $script) } @all;
 $one->wait_for('SELECT count(DISTINCT node) FROM event', 2);
 my $three = writable($skewed, 'peer3');
+my $obstacle = $one->session('BEGIN; LOCK replicate.writer_links IN SHARE MODE');
 $two->sql(add_peer_call($three));
+$two->wait_for("SELECT state = 'announcing' FROM replicate.writer_links WHERE name = 'peer3'");
+fails_with(
+	$three,
+	'DELETE FROM hot',
+	qr/joining or leaving/,
+	qr/wait_for_sync/, 'a write while joining');
+$obstacle->quit;
 $two->sync('peer3');
 $three->sql('INSERT INTO event DEFAULT VALUES; UPDATE hot SET event = 0');
 $_->kill_kill for @loads;
@@ -83,7 +91,9 @@ is($two->sql(q{SELECT site FROM replicate.row_lineage('item', '{"id": 1}')}) =~ 
 apart(
 	\@all,
 	$one => "UPDATE item SET note = 'before' WHERE id = 7",
-	$three => 'ALTER TABLE item ADD size int DEFAULT 7; CREATE TABLE later (id serial PRIMARY KEY);
+	$three => 'ALTER TABLE item ADD size int DEFAULT 7, ADD weight int;
+		ALTER TABLE item ALTER size SET DEFAULT 0, ALTER weight SET DEFAULT 0; VACUUM FULL item;
+		 CREATE TABLE later (id serial PRIMARY KEY);
 		INSERT INTO later DEFAULT VALUES');
 settle(@all);
 $_->sql('INSERT INTO later DEFAULT VALUES') for @all;
@@ -91,9 +101,30 @@ $two->sql('UPDATE item SET size = 8 WHERE id = 8');
 agree(\@all,
 	'SELECT note, size FROM item WHERE id IN (7, 8) ORDER BY id; SELECT count(*) FROM later',
 	"before|7\nold|8\n4", 'DDL on one peer reaches all');
+fails_with($two, $_->[0], $_->[1], $_->[2], $_->[0])
+  for
+  [
+	'ALTER TABLE hot ALTER event TYPE numeric USING event * 100',
+	qr/cannot compute new values/, qr/UPDATE/
+  ],
+  [
+	'ALTER TABLE hot DROP CONSTRAINT hot_pkey, ADD PRIMARY KEY (id, event)',
+	qr/cannot change the primary key/,
+	qr/new table/
+  ],
+  [
+	'BEGIN; ALTER TABLE hot RENAME TO cold; CREATE TABLE hot (id int)',
+	qr/cannot reuse the name public.hot/,
+	qr/try again/
+  ],
+  [ 'ALTER TABLE hot DROP event, ADD event text', qr/cannot reuse the name event/, qr/try again/ ];
+$two->sql('ALTER TABLE hot DROP event');
 $one->sql('CREATE SEQUENCE tiny MAXVALUE 3 CYCLE');
 $one->sync('peer2');
-like($two->error("SELECT nextval('tiny')"), qr/reached maximum/, 'a sequence gives no values without a range');
+like(
+	$two->error("SELECT nextval('tiny')"),
+	qr/reached maximum/,
+	'a sequence gives no values without a range');
 $one->sql('DROP SEQUENCE tiny');
 $one->sync($_) for qw(peer2 peer3);
 fails_with($two, 'TRUNCATE later', qr/cannot truncate/, qr/DELETE/, 'TRUNCATE');
@@ -103,11 +134,12 @@ fails_with(
 	qr/cannot compute new values/,
 	qr/UPDATE/, 'a volatile default');
 fails_with(
-	$two, 'CREATE TABLE loose (n int); INSERT INTO loose VALUES (1)',
-	qr/has no key/,
-	qr/primary key/,
-	'a new table without a key');
+	$two,
+	'CREATE TABLE loose (n int); INSERT INTO loose VALUES (1)',
+	qr/has no primary key/,
+	qr/Give/, 'a new table without a key');
 $two->sql('DROP TABLE loose');
+$two->sync($_) for qw(peer1 peer3);
 fails_with(
 	$one,
 	"SELECT replicate.drop_subscription('peer2')",
@@ -138,6 +170,31 @@ wait_until(
 		!grep { $_->sql('SELECT count(*) FROM replicate.row_versions') } @all;
 	});
 pass('versions and tombstones are cleaned up');
+is($one->error('ALTER TABLE hot ADD event text'), '', 'and former names are free again');
+
+$one->sql('CREATE TABLE child (id int PRIMARY KEY, hot int REFERENCES hot)');
+settle($one);
+apart(\@all, $one => 'DELETE FROM hot WHERE id = 1', $two => 'INSERT INTO child VALUES (1, 1)');
+settle(@all);
+
+$one->call('pause_subscription', 'peer2');
+$one->sql('DELETE FROM child');
+$one->wait_for(
+	"SELECT count(*) > 0 FROM replicate.pending_transactions('peer2') p, replicate.browse_commands(p.lsn) WHERE operation = 'DELETE'"
+);
+$one->sql(
+	"SELECT replicate.skip_transaction('peer2', max(lsn)) FROM replicate.pending_transactions('peer2');
+	SELECT replicate.resume_subscription('peer2')");
+$one->sync('peer2');
+is($one->sql("SELECT deleted FROM replicate.apply_skipped('peer2')"), 1, 'a skip can be made good');
+
+$two->call('pause_subscription', 'peer1');
+$two->sql('DELETE FROM hot');
+like(
+	$one->error("SELECT replicate.drop_peer('p', 'peer2', timeout => '0')"),
+	qr/could not take the last changes/,
+	'a peer with unsent changes is not dropped, and goes on writing');
+$two->call('resume_subscription', 'peer1');
 
 $two->sql("UPDATE item SET note = 'parting' WHERE id = 9");
 $one->call('drop_peer', 'p', 'peer2');

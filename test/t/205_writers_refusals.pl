@@ -30,8 +30,7 @@ $hub->sql(
 my @refusals = (
 	[
 		"create_publication('p', kind => 'merge', tables => '{loose}')",
-		qr/loose .* no key/,
-		qr/primary key/
+		qr/loose .* no primary key/, qr/Give/
 	],
 	[
 		"create_publication('p', kind => 'peer', tables => '{late}')",
@@ -41,10 +40,10 @@ my @refusals = (
 		"create_publication('p', kind => 'peer', tables => '{}', replicate_ddl => false)",
 		qr/replicate_ddl/, qr/Leave/
 	],
-	[ "add_article('merge', 'loose')", qr/no key/, qr/primary key/ ],
+	[ "add_article('merge', 'loose')", qr/no primary key/, qr/Give/ ],
 	[
 		"create_subscription('s', 'keyless', '$dsn', updates => 'queued')",
-		qr/no key/, qr/primary key/
+		qr/no primary key/, qr/Give/
 	],
 	[
 		"create_subscription('s', 'narrow', '$dsn', updates => 'queued')",
@@ -148,6 +147,25 @@ fails_with(
 	"SELECT replicate.drop_article('s_upload', 'item')",
 	qr/follows those of its publisher/,
 	qr/there/, 'articles of a site');
+$hub->sql("CREATE ROLE stranger SUPERUSER LOGIN PASSWORD 'secret'");
+unlink $server->data_dir . '/pg_hba.conf';
+$server->append_conf('pg_hba.conf', "local all stranger scram-sha-256\nlocal all all trust");
+$server->restart;
+$hub->sql(
+	'GRANT EXECUTE ON FUNCTION replicate.alter_subscription, replicate.drop_peer TO clerk; GRANT pg_read_all_data TO clerk'
+);
+fails_with(
+	$hub,
+	"SET ROLE clerk; SELECT replicate.$_",
+	qr/permission denied to/,
+	qr/superuser/, "an operator's " . s/\(.*//r
+) for "drop_peer('peer', 's')", "alter_subscription('s', updates => 'none')";
+fails_with(
+	$hub,
+	"SET ROLE clerk; SELECT replicate.alter_subscription('s', dsn => '$bare_dsn user=stranger password=secret')",
+	qr/permission denied to change the address/,
+	qr/superuser/,
+	'an operator cannot redirect a writer');
 is( $site->sql(
 		'GRANT pg_monitor TO clerk; SET ROLE clerk; SELECT count(*) FROM replicate.nodes, replicate.publications;
 		SELECT count(*) FROM replicate.ranges'),

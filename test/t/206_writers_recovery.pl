@@ -29,6 +29,14 @@ $site->wait_for(
 $site->call('resume_subscription', 'shot1_upload');
 $refresh->finish;
 agree(\@all, $notes, 'hub hub site new late', 'a refresh waits for them, and brings the outcome');
+$site->sql("UPDATE item SET note = 'last' WHERE id = 3");
+$hub->sql("SELECT replicate.alter_subscription('shot1', updates => 'none')");
+$hub->sync('shot1');
+agree(
+	\@all,
+	"$notes; SELECT count(*) FROM replicate.nodes",
+	"hub hub last new late\n0",
+	'it can stop writing');
 retire(@all);
 
 @all = ($hub, $site) = hub_and_sites($publisher, 'back', $schema, {}, @site);
@@ -45,20 +53,23 @@ $hub->call('reinitialize', 'back1');
 agree(\@all, $notes, 'site old since new', 'starting over loses none of them');
 retire(@all);
 
-@all = ($hub, $site) = hub_and_sites($publisher, 'away', $schema, { max_retention => '1 s' }, @site);
+@all = ($hub, $site) =
+  hub_and_sites($publisher, 'away', $schema, { max_retention => '1 s' }, @site);
 $hub->call('pause_subscription', 'away1');
 $site->sql("UPDATE item SET note = 'site' WHERE id = 1");
 $hub->sql("UPDATE item SET note = 'hub' WHERE id = 2");
 $hub->wait_for('SELECT expired_at IS NOT NULL FROM replicate.retention');
 $hub->call('resume_subscription', 'away1');
-agree(\@all, $notes, 'site hub old', 'a subscription expires, but not what its subscriber has to send');
+agree(\@all, $notes, 'site hub old',
+	'a subscription expires, but not what its subscriber has to send');
 
 my @peers = mesh('peer', $schema, $publisher, $subscriber, $publisher);
 $subscriber->backup('early_too');
 $_->sql("INSERT INTO item (note) VALUES ('new')") for $site, $peers[1];
 settle($hub, @peers);
 restore($subscriber, 'early_too');
-$_->wait_for("SELECT every(state = 'stopped' AND hint ~ 'nosync') FROM replicate.status") for @all, $peers[1];
+$_->wait_for("SELECT every(state = 'stopped' AND hint ~ 'nosync') FROM replicate.status")
+  for @all, $peers[1];
 pass('a restored subscriber and a restored peer stop, and say how to join again');
 
 $hub->call('drop_subscription', 'away1');
@@ -68,7 +79,8 @@ $peers[0]->sql("SELECT replicate.drop_peer('p', 'peer2', force => true)");
 $peers[0]->sql(add_peer_call($peers[1], init => 'nosync'));
 settle($hub, $peers[0]);
 $_->sql("INSERT INTO item (note) VALUES ('new')") for $site, $peers[1];
-agree($_, 'SELECT count(*) FROM item', 5, "$_->[1]{name} is back, with a new range") for \@all, \@peers;
+agree($_, 'SELECT count(*) FROM item', 5, "$_->[1]{name} is back, with a new range")
+  for \@all, \@peers;
 
 $subscriber->stop;
 $peers[0]->sql("SELECT replicate.drop_peer('p', 'peer2', force => true)");
@@ -76,6 +88,9 @@ $subscriber->start;
 $peers[1]->sql("SELECT replicate.drop_peer('p', '$_', force => true)") for qw(peer1 peer3);
 $peers[1]->call('drop_publication', 'p');
 $peers[2]->sql('DELETE FROM item');
-agree([ @peers[ 0, 2 ] ], 'SELECT count(*) FROM item', 0, 'a peer that was dropped while away cannot part the others');
+agree(
+	[ @peers[ 0, 2 ] ],
+	'SELECT count(*) FROM item',
+	0, 'a peer that was dropped while away cannot part the others');
 
 done_testing;

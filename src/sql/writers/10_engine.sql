@@ -74,16 +74,18 @@ CREATE FUNCTION replicate.take_turn() RETURNS void LANGUAGE sql
 CREATE FUNCTION replicate.stored_stamps(OUT clock bigint, OUT last_version bigint)
 LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
     SELECT greatest(last, (SELECT max(greatest(heard, promised)) FROM replicate.link_progress)), last
-      FROM (SELECT max(stamp) FROM replicate.row_versions) v(last)
+      FROM (SELECT greatest(max(stamp), (SELECT max(until) FROM replicate.writer_names))
+              FROM replicate.row_versions) v(last)
 $$;
 
 -- One row for each node's priority.  The publisher's is fixed.
 CREATE FUNCTION replicate.describe_link(sender int)
 RETURNS TABLE (publication int, role text, own_node int, keeps_versions boolean, sends_verdicts boolean,
-               horizon bigint, node int, priority numeric)
+               meets_doubts boolean, horizon bigint, node int, priority numeric)
 LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
     SELECT l.publication_id, l.role, l.own_node, l.role <> 'hub' OR l.kind = 'merge',
-           l.role <> 'site' AND l.kind <> 'snapshot', l.horizon, n.*
+           l.role <> 'site' AND l.kind <> 'snapshot',
+           l.role = 'hub' AND current_setting('max_prepared_transactions') <> '0', l.horizon, n.*
       FROM replicate.find_link(sender) l, LATERAL (
           SELECT l.own_node, 100
           UNION ALL
@@ -144,6 +146,13 @@ BEGIN
         RETURN NEXT;
     END LOOP;
 END
+$$;
+
+-- What a peer's row gets for a column that it did not have yet
+CREATE FUNCTION replicate.inbound_fills(table_id oid) RETURNS TABLE (attnum int2, value text)
+LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
+    SELECT DISTINCT attnum, fill[1] FROM replicate.writer_names
+     WHERE relid = table_id AND attnum > 0 AND fill IS NOT NULL
 $$;
 
 CREATE FUNCTION replicate.node_name(node int) RETURNS text LANGUAGE sql STABLE

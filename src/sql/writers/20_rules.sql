@@ -125,6 +125,8 @@ BEGIN
     INSERT INTO replicate.writer_rules
     SELECT publication, table_id, r.resolver, r.function, r.columns, r.tracking
      WHERE num_nonnulls(r.resolver, r.tracking) > 0;
+    PERFORM replicate.follow_writers(NULL) FROM replicate.writer_publications w
+      WHERE w.publication_id = publication AND tracking IS NOT NULL;
 END
 $$;
 
@@ -139,23 +141,12 @@ CREATE FUNCTION replicate.has_several_writers(publication int) RETURNS boolean L
     RETURN EXISTS (SELECT FROM replicate.publication_settings WHERE id = publication AND kind IN ('merge', 'peer'))
         OR EXISTS (SELECT FROM replicate.writer_publications WHERE publication_id = publication);
 
--- The same as shape_key_index() in C
-CREATE FUNCTION replicate.has_key(table_id oid) RETURNS boolean
-LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
-    SELECT EXISTS (
-        SELECT FROM pg_index
-         WHERE indrelid = table_id AND indisunique AND indimmediate AND indisvalid AND NOT indisexclusion
-           AND indpred IS NULL AND NOT EXISTS (
-               SELECT FROM unnest((indkey::int2[])[:indnkeyatts - 1]) k
-                 LEFT JOIN pg_attribute ON (attrelid, attnum) = (table_id, k) WHERE attnotnull IS NOT TRUE))
-$$;
-
 CREATE FUNCTION replicate.require_writable_tables(publication int, tables oid[]) RETURNS void
 LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
     SELECT replicate.fail('object_not_in_prerequisite_state',
                format('table %s cannot have several writers, as it has %s', relid, problem), hint)
       FROM replicate.publication_tables, LATERAL (VALUES
-          (NOT replicate.has_key(relid), 'no key', 'Give it a primary key, or leave it out.'),
+          (replicate.key_signature(relid) IS NULL, 'no primary key', 'Give it one, or leave it out.'),
           (EXISTS (SELECT FROM pg_index WHERE indrelid = relid AND (indisexclusion OR NOT indimmediate)),
            'an exclusion constraint or a deferrable key', 'Replace that with an ordinary unique key, or leave it out.')
           ) v(applies, problem, hint)
@@ -185,6 +176,8 @@ LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
           SELECT what FROM replicate.subscription_settings s JOIN replicate.writer_links ON subscription_id = s.id,
                  LATERAL (VALUES (on_conflict <> 'repair', 'on_conflict => ''stop'''),
                                  (apply_delay IS NOT NULL, 'apply_delay'), (streams > 1, 'more than one stream'),
+                                 ((validate_every IS NOT NULL OR auto_resync) AND p.kind = 'upload',
+                                  'on the subscriber, validation'),
                                  (schedule IS NOT NULL AND p.kind IN ('peer', 'upload'), 'here, a schedule')
                          ) v(applies, what)
            WHERE s.publication_id = p.id AND applies) o(what)

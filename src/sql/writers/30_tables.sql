@@ -7,6 +7,7 @@
  *   versions   stamp the rows
  *   immediate  the same, and commit together with the publisher
  *   hub        stamp the rows, and refuse nothing
+ *   hubcolumns the same, and stamp the columns that an update changes
  */
 
 CREATE VIEW replicate.writer_triggers AS
@@ -25,7 +26,7 @@ LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
                ' EXECUTE FUNCTION replicate.stamp_row(%2$s, %1$s)', mode, node, events, table_id, level))
       FROM (VALUES (CASE mode WHEN 'closed' THEN 'BEFORE' ELSE 'AFTER' END || ' INSERT OR UPDATE OR DELETE', 'ROW'),
                    ('BEFORE TRUNCATE', 'STATEMENT')) v(events, level)
-     WHERE mode IS NOT NULL AND (mode <> 'hub' OR level = 'ROW')
+     WHERE mode IS NOT NULL AND (mode NOT LIKE 'hub%' OR level = 'ROW')
 $$;
 
 CREATE FUNCTION replicate.has_triggers(table_id oid, node int, mode text) RETURNS boolean LANGUAGE sql STABLE
@@ -35,7 +36,9 @@ CREATE FUNCTION replicate.has_triggers(table_id oid, node int, mode text) RETURN
 -- The tables that take writes.  A hub without versions needs no triggers.
 CREATE VIEW replicate.writable_tables AS
 SELECT t.relid::oid, publication_id, node,
-       CASE WHEN role = 'hub' THEN CASE WHEN kind = 'merge' THEN 'hub' END
+       CASE WHEN role = 'hub' AND kind <> 'merge' THEN NULL
+            WHEN role = 'hub' THEN CASE (replicate.rule_of(p.id, t.relid)).tracking WHEN 'column' THEN 'hubcolumns'
+                                   ELSE 'hub' END
             WHEN NOT is_open THEN 'closed'
             WHEN EXISTS (SELECT FROM replicate.writer_links l
                           WHERE l.publication_id = w.publication_id AND updates <> 'queued') THEN 'immediate'
@@ -50,19 +53,6 @@ LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
      WHERE c.oid = ANY (tables) AND relkind = 'r' AND relpersistence = 'p'
        AND replicate.is_user_schema((SELECT nspname FROM pg_namespace n WHERE n.oid = relnamespace))
        AND NOT EXISTS (SELECT FROM replicate.writer_triggers WHERE relid = c.oid)
-$$;
-
-CREATE FUNCTION replicate.note_names(tables oid[]) RETURNS void
-LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
-    INSERT INTO replicate.writer_names
-    SELECT publication_id, parent, name, relid, attnum FROM replicate.writable_tables, LATERAL (
-        SELECT 0::oid, replicate.qualified_name(relid), 0::int2
-        UNION ALL
-        SELECT relid, attname::text, attnum FROM pg_attribute
-         WHERE attrelid = relid AND attnum > 0 AND NOT attisdropped) n(parent, name, attnum)
-     WHERE tables IS NULL OR relid = ANY (tables)
-    EXCEPT TABLE replicate.writer_names
-    ON CONFLICT (publication_id, parent, name) DO UPDATE SET (relid, attnum) = (excluded.relid, excluded.attnum)
 $$;
 
 -- Call this when tables have been altered, or have joined or left.  NULL stands for all.
@@ -88,7 +78,7 @@ BEGIN
     IF link.role = 'site' OR NOT link.is_open THEN
         PERFORM replicate.close_tables(link.own_node, tables);
     END IF;
-    PERFORM replicate.note_names(tables);
+    PERFORM replicate.note_names(tables), replicate.note_keys(tables);
     PERFORM replicate.follow_sequences(link);
 END
 $$;
@@ -107,8 +97,7 @@ BEGIN
     PERFORM replicate.fail('feature_not_supported',
                 format('cannot compute new values for the rows of table %s, which peers write', relid::regclass),
                 'Add the column without a volatile default or a USING clause, and fill it with UPDATE.')
-       FROM (SELECT jsonb_array_elements_text(plan -> 'reloaded')::oid) r(relid)
-      WHERE pg_relation_size(relid) > 0;
+       FROM replicate.recomputed_tables(plan) relid WHERE NOT replicate.is_new_table(relid);
     PERFORM replicate.stamp_ddl();
     RETURN plan ->> 'record';
 END

@@ -19,11 +19,41 @@ BEGIN
 END
 $$;
 
+CREATE FUNCTION replicate.type_limit(type oid, step bigint) RETURNS numeric
+LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
+    SELECT round(CASE WHEN step > 0 THEN size - 1 ELSE -size END)
+      FROM pg_type, power(2::numeric, 8 * typlen - 1) size
+     WHERE oid = type AND type = ANY ('{int2, int4, int8}'::regtype[])
+$$;
+
+-- The furthest value that fits the sequence and each column that it feeds
+CREATE FUNCTION replicate.usable_limit(sequence regclass) RETURNS numeric
+LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
+    SELECT bound FROM pg_sequence, LATERAL (
+        SELECT seqtypid
+        UNION ALL
+        SELECT CASE typtype WHEN 'd' THEN typbasetype ELSE atttypid END
+          FROM pg_depend JOIN pg_attrdef d ON d.oid = objid
+          JOIN pg_attribute ON (attrelid, attnum) = (adrelid, adnum) JOIN pg_type t ON t.oid = atttypid
+         WHERE (classid, refclassid, refobjid) = ('pg_attrdef'::regclass, 'pg_class'::regclass, sequence)) types(type),
+           replicate.type_limit(type, seqincrement) bound
+     WHERE seqrelid = sequence ORDER BY abs(bound) LIMIT 1
+$$;
+
 CREATE FUNCTION replicate.set_bounds(sequence regclass, options text, size numeric) RETURNS void
 LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
+    UPDATE replicate.sequence_ranges r SET ceiling = replicate.usable_limit(sequence) FROM pg_sequence
+     WHERE relid = sequence AND seqrelid = sequence AND r.size > 0 AND low IS NULL
+       AND replicate.type_limit(seqtypid, seqincrement) IN (seqmin, seqmax);
     SELECT replicate.alter_sequence_unseen(format('ALTER SEQUENCE %s %s', sequence, options));
     UPDATE replicate.sequence_ranges r SET size = coalesce(set_bounds.size, r.size), low = seqmin, high = seqmax
       FROM pg_sequence WHERE relid = sequence AND seqrelid = sequence;
+$$;
+
+CREATE FUNCTION replicate.move_range(sequence regclass, first numeric, last numeric, size numeric) RETURNS void
+LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
+    SELECT replicate.set_bounds(sequence, format('MINVALUE %s MAXVALUE %s START %3$s RESTART %3$s',
+                                                 least(first, last), greatest(first, last), first), size)
 $$;
 
 CREATE FUNCTION replicate.await_range(publication int, sequence oid) RETURNS void
@@ -63,6 +93,26 @@ BEGIN
          WHERE role <> 'site' AND is_open AND s.relid NOT IN (SELECT relid FROM replicate.sequence_ranges)
             ON CONFLICT DO NOTHING;
     END IF;
+END
+$$;
+
+-- A sequence that has got a wider type moves past all slices when a sixteenth is left.
+CREATE FUNCTION replicate.widen_sequences() RETURNS void
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET lock_timeout = '100ms' AS $$
+DECLARE
+    s record;
+BEGIN
+    FOR s IN
+        SELECT relid, ceiling + sign(step) AS first, top, remaining * abs(step) < abs(ceiling::numeric) / 16 AS is_low
+          FROM (SELECT *, replicate.usable_limit(relid) AS top FROM replicate.sequence_ranges
+                 WHERE ceiling <> replicate.usable_limit(relid) OFFSET 0) r, replicate.sequence_state(relid)
+    LOOP
+        CONTINUE WHEN NOT s.is_low OR abs(s.top) < abs(s.first);
+        PERFORM replicate.move_range(s.relid, s.first, s.top, NULL);
+        UPDATE replicate.sequence_ranges SET ceiling = s.top WHERE relid = s.relid;
+    END LOOP;
+EXCEPTION WHEN lock_not_available THEN
+    NULL;
 END
 $$;
 
@@ -107,6 +157,23 @@ LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
                 ELSE theirs.high BETWEEN far AND last - 2 END
 $$;
 
+-- It may also have given a slice twice.  The site that is the second to tell gets another.
+CREATE FUNCTION replicate.shares_range(site int, sequence oid, theirs replicate.range_report) RETURNS boolean
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    reported CONSTANT numrange := numrange(theirs.low, theirs.high, '[]');
+BEGIN
+    IF theirs.low IS NULL OR EXISTS (
+           SELECT FROM replicate.site_ranges WHERE (relid, node, span) = (sequence, site, reported)) THEN
+        RETURN false;
+    END IF;
+    DELETE FROM replicate.site_ranges WHERE (relid, node) = (sequence, site);
+    INSERT INTO replicate.site_ranges SELECT sequence, site, reported
+     WHERE NOT EXISTS (SELECT FROM replicate.site_ranges WHERE relid = sequence AND span && reported);
+    RETURN NOT FOUND;
+END
+$$;
+
 /*
  * Returns the slice's first and last value, or NULL.  A hub may have many sites, while a peer gives
  * enough to be passed on.  Values stay exact in a float8 where they can, and short of the type's
@@ -117,8 +184,9 @@ LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     exact CONSTANT numeric := 2::numeric ^ 53;
     s record := replicate.sequence_state(sequence);
-    available numeric := CASE WHEN abs(s.far) > exact AND abs(s.last) < exact / 2
-                              THEN div(sign(s.step) * round(exact) - s.last, s.step) ELSE s.remaining END - 1;
+    top numeric := sign(s.step) * least(sign(s.step) * s.far, abs(replicate.usable_limit(sequence)),
+                                        CASE WHEN abs(s.last) < exact / 2 THEN round(exact) END);
+    available numeric := div(top - s.last, s.step) - 1;
     count numeric := CASE role WHEN 'peer' THEN div(available, 4)
                      ELSE least(div(available, 16), CASE WHEN available > 1e13 THEN 1e12 ELSE 1e7 END) END;
     kept numeric := s.last + s.step * (available - count);
@@ -146,6 +214,10 @@ BEGIN
         CONTINUE WHEN sequence IS NULL;
         BEGIN
             PERFORM replicate.keep_clear_of(sequence, theirs) WHERE link.role = 'hub';
+            IF link.role = 'hub' AND replicate.shares_range(link.node, sequence, theirs) THEN
+                theirs.is_wanted := true;
+                theirs.remaining := 0;
+            END IF;
             CONTINUE WHEN NOT theirs.is_wanted;
             slice := replicate.give_range(sequence, theirs, link.role);
         EXCEPTION WHEN lock_not_available THEN
@@ -166,8 +238,7 @@ $$;
 CREATE FUNCTION replicate.take_ranges(slices jsonb) RETURNS jsonb
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET synchronous_commit = local AS $$
 BEGIN
-    PERFORM replicate.set_bounds(relid, format('MINVALUE %s MAXVALUE %s START %3$s RESTART %3$s',
-                                               least(first, last), greatest(first, last), first), s.size)
+    PERFORM replicate.move_range(relid, first, last, s.size)
        FROM jsonb_to_recordset(slices) s(name text, first numeric, last numeric, size numeric)
        JOIN replicate.sequence_ranges ON relid = to_regclass(name);
     RETURN NULL;

@@ -144,6 +144,8 @@ BEGIN
         (kind = 'upload' OR kind = 'peer' AND (updates <> 'none' OR link.node IS NOT NULL),
          'updates does not apply to this subscription',
          'Peers join with replicate.add_peer(), and a subscriber''s options are set on its publisher.'),
+        (link.updates = 'none' AND updates <> 'none', 'the subscriber has not yet stopped writing',
+         'Call replicate.wait_for_sync() first.'),
         (kind = 'merge' AND updates LIKE 'immediate%', 'the sites of a merge publication work apart',
          'Leave updates out, or publish with kind => ''transactional''.'),
         (priority IS NOT NULL AND (kind <> 'merge' OR updates = 'none'),
@@ -188,9 +190,11 @@ LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
     SELECT jsonb_build_object(
         'role', CASE l.role WHEN 'hub' THEN 'site' ELSE 'peer' END, 'node', l.node, 'name', l.name, 'dsn', s.dsn,
         'sponsor', l.own_node, 'sponsor_name', l.own_name, 'token', s.token, 'updates', l.updates,
-        'return_dsn', return_dsn, 'return_token', l.token, 'publication', replicate.describe_scope(l.publication_id))
+        'return_dsn', return_dsn, 'return_token', l.token, 'publication', replicate.describe_scope(l.publication_id),
+        -- One that has lost its link may have lost changes too, and must be compared.
+        'may_be_new', l.state <> 'open' OR l.role = 'hub' AND s.init = 'again' AND ready_stamp IS NULL)
       FROM replicate.linked_nodes l JOIN replicate.writer_links USING (node)
-      JOIN replicate.subscription_settings s ON s.id = l.subscription_id
+      JOIN replicate.subscription_settings s ON s.id = l.subscription_id JOIN replicate.subscription_state USING (id)
      WHERE s.id = subscription
 $$;
 
@@ -239,13 +243,14 @@ LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     link replicate.linked_nodes;
 BEGIN
-    IF NOT EXISTS (SELECT FROM replicate.writer_links WHERE node = replicate.sender()) THEN
+    IF NOT EXISTS (SELECT FROM replicate.writer_links WHERE node = replicate.sender())
+       AND (description -> 'may_be_new')::boolean THEN
         PERFORM replicate.create_mirror(description);
     END IF;
     link := replicate.find_link(replicate.sender());
     IF link.role = 'site' THEN
         UPDATE replicate.writer_links SET updates = description ->> 'updates'
-         WHERE node = link.node AND updates <> description ->> 'updates';
+         WHERE node = link.node AND description ->> 'updates' NOT IN (updates, 'none');
         PERFORM replicate.follow_writers(NULL) WHERE FOUND;
         UPDATE replicate.subscription_settings SET dsn = replicate.way_back(description)
          WHERE id = link.subscription_id AND dsn <> replicate.way_back(description);
@@ -340,12 +345,17 @@ CREATE FUNCTION replicate.advance_join(subscription int, shown jsonb) RETURNS js
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     link replicate.linked_nodes := replicate.link_of(subscription);
-    is_done boolean := CASE link.role
+    is_done boolean;
+BEGIN
+    IF link.state = 'leaving' THEN
+        UPDATE replicate.writer_links SET state = 'left' WHERE node = link.node;
+        RETURN 'false';
+    END IF;
+    is_done := CASE link.role
         WHEN 'hub' THEN replicate.call_linked(link, 'open_site', replicate.describe_node(subscription, NULL))::boolean
         ELSE replicate.advance_peer(link, (shown #>> '{}')::pg_lsn) END;
-BEGIN
     IF is_done THEN
-        UPDATE replicate.writer_links SET state = 'open', seeds = NULL WHERE node = link.node;
+        UPDATE replicate.writer_links SET state = 'open', seeds = NULL WHERE node = link.node AND updates <> 'none';
         PERFORM replicate.log_event(link.name, 'opened for writes');
     END IF;
     RETURN to_jsonb(is_done);
@@ -361,6 +371,7 @@ BEGIN
        FROM replicate.doubts_of(link.node) gid;
     DELETE FROM replicate.writer_links WHERE node = link.node;
     DELETE FROM replicate.link_progress WHERE node = link.node;
+    DELETE FROM replicate.site_ranges WHERE node = link.node;
     IF EXISTS (SELECT FROM replicate.writer_links WHERE publication_id = link.publication_id) THEN
         RETURN;
     END IF;
@@ -384,6 +395,9 @@ BEGIN
         PERFORM replicate.fail('dependent_objects_still_exist', format('subscription "%s" is a peer''s', OLD.name),
                                format('Run: SELECT replicate.drop_peer(%L, %L);', name, OLD.name))
            FROM replicate.publication_settings WHERE id = link.publication_id;
+    ELSIF link.role = 'site' THEN
+        RAISE WARNING 'changes that have not been sent, and those from now on, stay on this node'
+            USING HINT = 'Drop or reinitialize the subscription on the publisher.';
     END IF;
     PERFORM replicate.forget_link(link) WHERE link.node IS NOT NULL;
     PERFORM replicate.drop_publication(name) FROM replicate.publication_settings
@@ -417,12 +431,12 @@ BEGIN
 END
 $$;
 
--- Its tables refuse writes from now on.
+-- Has this node's tables refuse writes, or with "reopens" take them again.
 CREATE FUNCTION replicate.close_node(argument jsonb) RETURNS jsonb
 LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
-    UPDATE replicate.writer_publications SET is_open = false
+    UPDATE replicate.writer_publications SET is_open = argument ? 'reopens'
      WHERE publication_id = (SELECT publication_id FROM replicate.writer_links
-                              WHERE node = (argument ->> 'sender')::int);
+                              WHERE node = (argument ->> 'sender')::int AND subscription_id IS NOT NULL);
     SELECT replicate.follow_writers(NULL);
     SELECT NULL::jsonb;
 $$;
@@ -433,19 +447,22 @@ LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
       FROM replicate.subscription_settings WHERE id = link.subscription_id
 $$;
 
--- What it has written so far is taken first.
-CREATE FUNCTION replicate.release_node(link replicate.linked_nodes, timeout interval) RETURNS void
-LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
-    SELECT replicate.call_linked(link, 'close_node', '{}');
-    SELECT replicate.call_linked(link, 'flush_node', jsonb_build_object('timeout', timeout));
-    SELECT replicate.dismiss_linked(link);
-$$;
-
+/*
+ * The agent closes the site and waits for its last changes.  Once it has delivered the verdicts on
+ * those, the site has "left", and the next agent removes the link at both ends.
+ */
 CREATE FUNCTION replicate.release_site(link replicate.linked_nodes) RETURNS void
 LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
     SELECT replicate.require_trust('change how another node writes');
-    SELECT replicate.release_node(link, '1 min');
-    SELECT replicate.forget_link(link);
+    UPDATE replicate.writer_links SET updates = 'none', state = CASE state WHEN 'open' THEN 'leaving' ELSE 'left' END
+     WHERE node = link.node AND updates <> 'none';
+    UPDATE replicate.subscription_state SET ready_stamp = NULL WHERE id = link.subscription_id;
+$$;
+
+CREATE FUNCTION replicate.remove_site(subscription int, unused jsonb) RETURNS jsonb
+LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
+    SELECT replicate.dismiss_linked(l), replicate.forget_link(l) FROM replicate.link_of(subscription) l;
+    SELECT NULL::jsonb;
 $$;
 
 CREATE FUNCTION replicate.rejoin_advice(role text) RETURNS text LANGUAGE sql IMMUTABLE
@@ -467,6 +484,19 @@ $$;
 CREATE TRIGGER guard_equals BEFORE UPDATE OF incarnation ON replicate.subscription_settings
     FOR EACH ROW EXECUTE FUNCTION replicate.guard_equals();
 ALTER TABLE replicate.subscription_settings ENABLE ALWAYS TRIGGER guard_equals;
+
+-- Whoever is at the other end is told how to connect as a superuser, and may write.
+CREATE FUNCTION replicate.guard_link_address() RETURNS trigger
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    PERFORM replicate.require_trust('change the address of a node that writes')
+       FROM replicate.writer_links WHERE subscription_id = OLD.id;
+    RETURN NEW;
+END
+$$;
+CREATE TRIGGER guard_link_address BEFORE UPDATE OF dsn ON replicate.subscription_settings
+    FOR EACH ROW EXECUTE FUNCTION replicate.guard_link_address();
+ALTER TABLE replicate.subscription_settings ENABLE ALWAYS TRIGGER guard_link_address;
 
 CREATE FUNCTION replicate.advise_equals() RETURNS trigger
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$

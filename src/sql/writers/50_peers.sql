@@ -253,6 +253,34 @@ EXCEPTION WHEN OTHERS THEN
 END
 $$;
 
+CREATE FUNCTION replicate.reopen_peer(link replicate.linked_nodes) RETURNS void
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    PERFORM replicate.call_linked(link, 'close_node', '{"reopens": true}');
+EXCEPTION WHEN OTHERS THEN
+    RAISE WARNING 'peer "%" may refuse writes until it has been dropped: %', link.name, SQLERRM;
+END
+$$;
+
+-- What it has written so far is taken first.
+CREATE FUNCTION replicate.release_peer(link replicate.linked_nodes, force boolean, timeout interval) RETURNS void
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    PERFORM replicate.call_linked(link, 'close_node', '{}');
+    PERFORM replicate.call_linked(link, 'flush_node',
+                                  jsonb_build_object('timeout', CASE WHEN force THEN '0' ELSE timeout END));
+    PERFORM replicate.dismiss_linked(link);
+EXCEPTION WHEN OTHERS OR query_canceled THEN
+    IF force AND SQLSTATE <> '57014' THEN
+        PERFORM replicate.abandon_peer(link);
+        RETURN;
+    END IF;
+    PERFORM replicate.reopen_peer(link);
+    PERFORM replicate.fail(SQLSTATE, format('could not take the last changes of peer "%s"', link.name),
+                           'Try again, or pass force => true if it is gone for good.', SQLERRM);
+END
+$$;
+
 CREATE FUNCTION replicate.drop_peer(
     publication text, name text, force boolean DEFAULT false, timeout interval DEFAULT '1 min')
 RETURNS void LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
@@ -262,18 +290,12 @@ DECLARE
          WHERE l.publication_id = (replicate.find_publication(publication)).id AND l.name = drop_peer.name
            AND role = 'peer');
 BEGIN
-    PERFORM replicate.require_lone_call('drop_peer'), replicate.deadline(timeout);
+    PERFORM replicate.require_trust('drop a peer'), replicate.require_lone_call('drop_peer'),
+            replicate.deadline(timeout);
     PERFORM replicate.fail('undefined_object', format('publication "%s" has no peer "%s"', publication, name),
                            'The peers are listed in replicate.nodes. A node is dropped from one of the others.')
       WHERE link.node IS NULL;
-    BEGIN
-        PERFORM replicate.release_node(link, CASE WHEN force THEN '0' ELSE timeout END);
-    EXCEPTION WHEN OTHERS THEN
-        PERFORM replicate.fail(SQLSTATE, format('could not take the last changes of peer "%s"', name),
-                               'Try again, or pass force => true if it is gone for good.', SQLERRM)
-          WHERE force IS NOT TRUE;
-        PERFORM replicate.abandon_peer(link);
-    END;
+    PERFORM replicate.release_peer(link, force IS TRUE, timeout);
     PERFORM replicate.call_linked(o, 'forget_peer', replicate.describe_peer(link)) FROM replicate.other_peers(link) o;
     PERFORM replicate.drop_link(link);
 END

@@ -65,11 +65,14 @@ BEGIN
                   WHERE v.relid = t.relid AND stamp <= until AND state <> 'j' AND NOT EXISTS (
                       SELECT FROM replicate.row_versions
                        WHERE (relid, key) = (v.relid, v.key) AND (stamp, state) > (v.stamp, v.state))));
+        UPDATE replicate.skip_log SET applied_at = now()
+         WHERE subscription_id = link.subscription_id AND applied_at IS NULL
+           AND lsn <= (SELECT applied_lsn FROM replicate.delivery_state WHERE id = link.subscription_id);
     END IF;
 
     -- A merge publication keeps the last version of each row that exists, as its lineage.
     DELETE FROM replicate.row_versions v
-     WHERE relid = ANY (tables) AND stamp <= until AND (link.kind <> 'merge' OR state = 'd' OR EXISTS (
+     WHERE relid = ANY (tables) AND stamp <= until AND (link.kind <> 'merge' OR state IN ('d', 'p') OR EXISTS (
          SELECT FROM replicate.row_versions
           WHERE (relid, key) = (v.relid, v.key) AND (stamp, state) > (v.stamp, v.state) AND stamp <= until));
     DELETE FROM replicate.row_versions WHERE relid IN (
@@ -134,6 +137,7 @@ BEGIN
     INSERT INTO replicate.requested_checks (subscription_id, relid, mends)
     SELECT subscription, jsonb_array_elements_text(answer -> 'unanswered')::oid, true WHERE link.kind <> 'snapshot';
     PERFORM replicate.announce_ddl(to_agents => false) WHERE FOUND;
+    PERFORM replicate.widen_sequences();
     RETURN replicate.give_ranges(
         link, ARRAY(SELECT jsonb_populate_recordset(NULL::replicate.range_report, answer -> 'ranges')));
 END
@@ -179,14 +183,15 @@ END
 $$;
 
 -- Says how to flush a site before its agent delivers, or returns NULL.  A run begins with the site's
--- changes, and tables that are mended as a whole must not lose them.
+-- changes.  Tables that are loaded at a cut must not lose them, and get no verdicts from before it.
 CREATE FUNCTION replicate.uploads_to_await(subscription int, unused jsonb) RETURNS jsonb
 LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
     SELECT jsonb_build_object('sender', own_node, 'timeout', '1 min', 'settles', mends)
       FROM replicate.link_of(subscription) l JOIN replicate.subscription_settings s ON s.id = subscription
       JOIN replicate.subscription_state st USING (id),
-           LATERAL (SELECT l.kind = 'snapshot' OR s.init = 'again' AND st.ready_stamp IS NULL) m(mends)
-     WHERE role = 'hub' AND (mends OR s.schedule IS NOT NULL)
+           LATERAL (SELECT l.kind = 'snapshot'
+                        OR (ready_stamp >= replicate.articles_stamp(s.publication_id)) IS NOT TRUE) m(mends)
+     WHERE role = 'hub' AND (mends OR s.schedule IS NOT NULL OR l.state = 'leaving')
 $$;
 
 CREATE FUNCTION replicate.await_uploads(link replicate.linked_nodes, deadline timestamptz) RETURNS void

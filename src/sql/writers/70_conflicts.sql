@@ -56,7 +56,7 @@ LANGUAGE sql SET search_path = pg_catalog, pg_temp SET timezone = 'UTC' AS $$
                'changed_at', timestamptz '2000-01-01 UTC' + make_interval(secs => v.changed_at / 1e6))
       FROM replicate.descendants(ARRAY[to_regclass(argument ->> 'table')::oid]) leaf
       JOIN replicate.writable_tables t ON t.relid = leaf, replicate.last_version_of(leaf, argument ->> 'key') v
-     WHERE v.stamp IS NOT NULL AND (v.state <> 'j' OR mode = 'hub')
+     WHERE v.stamp IS NOT NULL AND (v.state <> 'j' OR mode LIKE 'hub%')
      ORDER BY v.stamp DESC, v.state LIMIT 1
 $$;
 
@@ -87,14 +87,56 @@ END
 $$;
 COMMENT ON FUNCTION replicate.row_lineage IS 'Tells which node has last changed a row, and when.';
 
+-- A foreign key's rows that have no parent
+CREATE FUNCTION replicate.count_orphans(key pg_constraint) RETURNS bigint
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    orphans bigint;
+BEGIN
+    EXECUTE (
+        SELECT format('SELECT count(*) FROM ONLY %s c WHERE num_nulls(%s) = 0'
+                      ' AND NOT EXISTS (SELECT FROM %s p WHERE %s)',
+                      key.conrelid::regclass, string_agg(format('c.%I', c.attname), ', '), key.confrelid::regclass,
+                      string_agg(format('p.%I OPERATOR(%s.%s) c.%I', p.attname, oprnamespace::regnamespace, oprname,
+                                        c.attname), ' AND '))
+          FROM unnest(key.conkey, key.confkey, key.conpfeqop) k(child, parent, equality)
+          JOIN pg_attribute c ON (c.attrelid, c.attnum) = (key.conrelid, child)
+          JOIN pg_attribute p ON (p.attrelid, p.attnum) = (key.confrelid, parent)
+          JOIN pg_operator o ON o.oid = equality) INTO orphans;
+    RETURN orphans;
+END
+$$;
+
+-- For validate().  Peers agree on each row, but one may have deleted the parent of another's child.
+CREATE FUNCTION replicate.report_orphans(subscription int, table_id oid) RETURNS void
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    link CONSTANT replicate.linked_nodes := replicate.link_of(subscription);
+    finding text;
+BEGIN
+    FOR finding IN
+        SELECT format('%s rows of table %s break foreign key %I', orphans, table_id::regclass, conname)
+          FROM (SELECT conname, replicate.count_orphans(k) AS orphans FROM pg_constraint k
+                 WHERE link.role = 'peer' AND conrelid = table_id AND contype = 'f' AND NOT EXISTS (
+                     SELECT FROM pg_constraint WHERE oid = k.conparentid AND conrelid = table_id) OFFSET 0) c
+         WHERE orphans > 0
+    LOOP
+        RAISE WARNING '%', finding USING HINT = 'Delete them, or insert their parents, on any peer.';
+        PERFORM replicate.log_event(link.name, 'orphans', finding)
+          WHERE NOT current_setting('transaction_read_only')::boolean;
+    END LOOP;
+END
+$$;
+
 /*
  * For a comparison: each key's version in the caller's snapshot.  A row whose versions differ on two
  * peers, or that awaits a verdict on a site, is on its way and no drift.
  */
 CREATE FUNCTION replicate.compared_versions(table_name text, keys json)
-RETURNS TABLE (ordinal bigint, stamp bigint, node int, is_judged boolean, horizon bigint)
+RETURNS TABLE (ordinal bigint, stamp bigint, node int, is_judged boolean, is_own boolean, horizon bigint)
 LANGUAGE sql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
     SELECT k.ordinality, v.stamp, v.node, v.state = 'j',
+           v.state <> 'j' AND v.node IN (SELECT w.node FROM replicate.writer_publications w),
            (SELECT min(horizon) FROM replicate.writer_publications JOIN replicate.writable_tables t
              USING (publication_id) WHERE t.relid = to_regclass(table_name))
       FROM json_array_elements(keys) WITH ORDINALITY k,
