@@ -76,7 +76,7 @@ BEGIN
         id, replicate.tables_to_check(publication_id, tables, exclude, search_path,
                                       ARRAY(SELECT publication_id FROM replicate.subscription_settings)),
         condition, path)
-      WHERE subscription IS NULL;
+      WHERE subscription IS NULL AND id NOT IN (TABLE replicate.uploads);
     FOR s IN
         SELECT id, name, publication_id, stopped AND error_code = '72002' AS is_rewound,
                -- What only the subscriber has is discarded only for a call that names it.
@@ -85,7 +85,7 @@ BEGIN
                replicate.tables_to_check(publication_id, tables, exclude, search_path,
                                          array_agg(publication_id) OVER ()) AS chosen
           FROM replicate.subscription_settings JOIN replicate.subscription_state st USING (id)
-         WHERE name = subscription OR subscription IS NULL ORDER BY name
+         WHERE name = subscription OR subscription IS NULL AND id NOT IN (TABLE replicate.uploads) ORDER BY name
     LOOP
         PERFORM replicate.lock_direction(s.id, backwards) WHERE NOT dry_run;
         IF dry_run THEN

@@ -127,6 +127,7 @@ BEGIN
                counts.subscriber_rows, counts.missing, counts.extra, counts.different
           INTO table_name, publisher_rows, subscriber_rows, missing, extra, different;
         RETURN NEXT;
+        PERFORM replicate.report_orphans(s.id, counts.relid);
         CONTINUE WHEN current_setting('transaction_read_only')::boolean;
         INSERT INTO replicate.validation_log (subscription, table_name, method, condition, publisher_rows,
                                               subscriber_rows, missing, extra, different)

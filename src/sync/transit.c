@@ -74,7 +74,6 @@ transit_leave_out(Views views, const Shape *shape, List *mismatches)
 	List *drift = NIL;
 	char *sql;
 
-	exchange_require_comparable(views.destination);
 	if (mismatches == NIL || shape->identity != IDENTITY_KEY ||
 		!exchange_is_open(views.destination))
 		return mismatches;

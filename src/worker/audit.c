@@ -32,6 +32,7 @@
 #include "apply/share.h"
 #include "catalog/publisher.h"
 #include "catalog/role.h"
+#include "conflict/exchange.h"
 #include "publisher/link.h"
 #include "publisher/wal.h"
 #include "queue/reader.h"
@@ -252,6 +253,7 @@ connect_to_subscriber(const Audit *audit, const char *time_zone)
 {
 	Destination *destination = destination_connect(audit->subscription);
 
+	exchange_require_comparable(destination);
 	if (time_zone != NULL)
 		remote_query(destination->remote, "SELECT set_config('TimeZone', $1, false)",
 					 PARAMETERS(time_zone));

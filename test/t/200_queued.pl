@@ -164,6 +164,12 @@ $one->sql(
 	"SELECT set_config('replicate.receiving_from', node::text, false) FROM replicate.writer_links;
 	UPDATE item SET remark = 'drift' WHERE id = 3");
 is($hub->sql($drift), 1, 'a row that has drifted is');
+fails_with(
+	$one,
+	"SELECT replicate.resync('queued1_upload')",
+	qr/cannot compare or mend/,
+	qr/on the publisher/,
+	'mending the publisher from a subscriber');
 $hub->sql("SELECT count(*) FROM replicate.resync('queued1')");
 $one->call('resume_subscription', 'queued1_upload');
 agree(\@all, 'SELECT remark FROM item WHERE id IN (1, 3, 60) ORDER BY id',

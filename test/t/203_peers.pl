@@ -176,6 +176,11 @@ $one->sql('CREATE TABLE child (id int PRIMARY KEY, hot int REFERENCES hot)');
 settle($one);
 apart(\@all, $one => 'DELETE FROM hot WHERE id = 1', $two => 'INSERT INTO child VALUES (1, 1)');
 settle(@all);
+is( $one->sql(
+		"SELECT count(*) FROM replicate.validate('peer2', '{child}'); SELECT detail FROM replicate.history WHERE event = 'orphans'"
+	),
+	"1\n1 rows of table public.child break foreign key child_hot_fkey",
+	'validation reports a child whose parent another peer has deleted');
 
 $one->call('pause_subscription', 'peer2');
 $one->sql('DELETE FROM child');
