@@ -171,7 +171,8 @@ CREATE FUNCTION replicate.complete_drop(p replicate.pull_settings) RETURNS void
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     is_registered CONSTANT boolean := p.identity = replicate.server_identity() AND NOT EXISTS (
-        SELECT FROM replicate.pull_requests WHERE subscription = p.id AND call ->> 'function' = 'create_subscription');
+        SELECT FROM replicate.pull_requests
+         WHERE subscription = p.id AND call ->> 'function' = 'create_subscription');
 BEGIN
     PERFORM replicate.hold_link(p.id, replicate.link_deadline())
       WHERE is_registered AND replicate.is_preloaded();
