@@ -26,6 +26,7 @@
 #include "apply/share.h"
 #include "apply/sources.h"
 #include "apply/streams.h"
+#include "apply/triage.h"
 #include "conflict/exchange.h"
 #include "queue/reader.h"
 
@@ -305,6 +306,25 @@ end_of(const Batch *batch)
 	return &batch->transactions[batch->ntransactions - 1].position;
 }
 
+/* Applies whole transactions that have failed together, and been rolled back. */
+static void
+recover_batch(Applier *applier, const Batch *batch)
+{
+	Destination *destination = applier->destination;
+
+	if (triage_is_possible(destination, batch))
+	{
+		applier_begin(applier, end_of(batch));
+		if (triage_apply(destination, batch))
+		{
+			applier_commit(applier, end_of(batch));
+			return;
+		}
+		destination_roll_back(destination, NULL);
+	}
+	apply_transactions_apart(applier, batch);
+}
+
 /* Takes back a staged transaction that was applied early, or divided.  Nothing may be in flight. */
 static void
 take_back(Applier *applier)
@@ -349,7 +369,8 @@ complete_part(Applier *applier, const Batch *batch)
 		}
 		destination_roll_back(destination, "part");
 		fold_note_failure(destination, failure);
-		apply_changes_apart(applier, batch->changes, batch->nchanges, end_of(batch));
+		if (!triage_is_possible(destination, batch) || !triage_apply(destination, batch))
+			apply_changes_apart(applier, batch->changes, batch->nchanges, end_of(batch));
 	}
 	note_unchecked(applier, batch->changes, batch->nchanges);
 	if (batch->is_last_part)
@@ -373,7 +394,7 @@ complete_divided(Applier *applier, const Batch *batch)
 	{
 		streams_roll_back(applier->destination);
 		end_division(applier);
-		apply_transactions_apart(applier, batch);
+		recover_batch(applier, batch);
 	}
 }
 
@@ -394,7 +415,7 @@ complete_batch(Applier *applier)
 	else if (succeed_or_roll_back(applier))
 		send_commit(applier, end_of(batch));
 	else
-		apply_transactions_apart(applier, batch);
+		recover_batch(applier, batch);
 	meter_count(batch->nchanges);
 	MemoryContextSwitchTo(caller);
 	MemoryContextDelete(batch->context);

@@ -217,7 +217,8 @@ command_encode(Command *command)
 										   command_count(command));
 
 	/* An insert fails with an error, and what a trigger makes of the row is its own affair. */
-	if (kind == STATEMENT_INSERT || kind == STATEMENT_COPY || kind == STATEMENT_ROUTINE)
+	if (kind == STATEMENT_INSERT || kind == STATEMENT_COPY || kind == STATEMENT_ROUTINE ||
+		kind == STATEMENT_PROBE)
 		command->expected_rows = ANY_ROW_COUNT;
 	else if (kind == STATEMENT_FIND || kind == STATEMENT_FIND_DUPLICATES)
 		command->expected_rows = 0;

@@ -213,6 +213,21 @@ has_always_identity(const Target *target)
 	return false;
 }
 
+static void
+declare_miss(const Repair *repair)
+{
+	declare_conflict(
+		repair, repair->change.operation == OPERATION_UPDATE ? "update_missing" : "delete_missing",
+		"the row is missing", change_key_row(&repair->change), NULL);
+}
+
+static void
+declare_occupant(const Repair *repair, const char *occupant)
+{
+	declare_conflict(repair, "insert_exists", "a row with that key exists", repair->change.new_row,
+					 occupant);
+}
+
 /* The statement touched no row.  Returns false if nothing is left to do. */
 static bool
 repair_miss(Repair *repair, RemoteFailure *failure)
@@ -226,8 +241,7 @@ repair_miss(Repair *repair, RemoteFailure *failure)
 		/* The article's options or a reload can make that the normal case. */
 		if (!repair->target->options.is_joined && !article_has_routines(&repair->target->options) &&
 			!change->bypasses_routine)
-			declare_conflict(repair, is_update ? "update_missing" : "delete_missing",
-							 "the row is missing", change_key_row(change), NULL);
+			declare_miss(repair);
 		return is_update && repair->target->options.on_insert == NULL && turn_into_insert(repair);
 	}
 	if (is_update && has_always_identity(repair->target) && !repair->must_replace)
@@ -319,8 +333,7 @@ repair_collision(Repair *repair, RemoteFailure *failure)
 	if (repair->target->options.is_joined &&
 		remove_if_leaving(repair, fetch_row(repair, change->new_row), 0))
 		return;
-	declare_conflict(repair, "insert_exists", "a row with that key exists", change->new_row,
-					 occupant);
+	declare_occupant(repair, occupant);
 	route_of(repair)->rows_replaced++;
 	if (change->operation == OPERATION_INSERT)
 		change->operation = OPERATION_UPDATE;
@@ -372,6 +385,30 @@ repair_change(Destination *destination, Change change, const Position *transacti
 		failure = try_again(&repair);
 	}
 	catalog_end(repair.began_transaction);
+}
+
+/*
+ * Records the conflict of a whole row that is known to be missing or, for an insert, to be there,
+ * and makes the change fit.  Returns false if nothing is left to do.  Needs a transaction.
+ */
+bool
+repair_ahead(Destination *destination, Change *change, const Position *transaction)
+{
+	Repair repair = {destination, change->target, transaction, *change, *change};
+	MemoryContext context =
+		AllocSetContextCreate(CurrentMemoryContext, "repair", ALLOCSET_DEFAULT_SIZES);
+	MemoryContext caller = MemoryContextSwitchTo(context);
+
+	if (change->operation == OPERATION_INSERT)
+		declare_occupant(&repair, find_row(&repair, change->new_row));
+	else
+		declare_miss(&repair);
+	MemoryContextSwitchTo(caller);
+	MemoryContextDelete(context);
+
+	change->operation = change->operation == OPERATION_INSERT ? OPERATION_UPDATE : OPERATION_INSERT;
+	change->old_row = NULL;
+	return change->new_row != NULL;
 }
 
 /* Deals with a failed check of a deferrable key at a transaction's end, or raises an error. */

@@ -17,6 +17,7 @@ extern Conflict repair_stopping_conflict;
 extern void repair_note_place(XLogRecPtr lsn, const Change *change);
 extern void repair_change(Destination *destination, Change change, const Position *transaction,
 						  RemoteFailure *failure);
+extern bool repair_ahead(Destination *destination, Change *change, const Position *transaction);
 extern void repair_duplicates(Destination *destination, const Position *transaction,
 							  RemoteFailure *failure);
 

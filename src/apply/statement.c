@@ -231,6 +231,19 @@ build_find(Statement *statement)
 					statement->form.only_reads ? "" : " FOR UPDATE OF t");
 }
 
+static char *
+build_probe(Statement *statement)
+{
+	Match match;
+
+	add_key_parameters(statement);
+	match = match_rows(statement);
+	return psprintf(
+		"SELECT string_agg(CASE WHEN EXISTS (SELECT FROM %s t WHERE %s) THEN 't' ELSE 'f' END,"
+		" '') AS found FROM %s u",
+		statement->target->relation, match.condition, match.source);
+}
+
 /*
  * UPDATE cannot set an identity column that is GENERATED ALWAYS.  A row in which that would change
  * is not found, and is then replaced instead.
@@ -429,15 +442,11 @@ Statement *
 statement_for(Target *target, StatementForm form)
 {
 	static char *(*const builders[])(Statement *) = {
-		[STATEMENT_DELETE] = build_delete,
-		[STATEMENT_UPDATE] = build_update,
-		[STATEMENT_FIND] = build_find,
-		[STATEMENT_INSERT] = build_insert,
-		[STATEMENT_COPY] = build_insert,
-		[STATEMENT_ROUTINE] = build_routine,
-		[STATEMENT_FETCH] = build_find,
-		[STATEMENT_REPLACE] = build_replace,
-		[STATEMENT_FIND_DUPLICATES] = build_find_duplicates,
+		[STATEMENT_DELETE] = build_delete,	 [STATEMENT_UPDATE] = build_update,
+		[STATEMENT_FIND] = build_find,		 [STATEMENT_INSERT] = build_insert,
+		[STATEMENT_COPY] = build_insert,	 [STATEMENT_ROUTINE] = build_routine,
+		[STATEMENT_FETCH] = build_find,		 [STATEMENT_PROBE] = build_probe,
+		[STATEMENT_REPLACE] = build_replace, [STATEMENT_FIND_DUPLICATES] = build_find_duplicates,
 	};
 	MemoryContext caller;
 	Statement *statement;

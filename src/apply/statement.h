@@ -20,6 +20,7 @@ typedef enum StatementKind
 	STATEMENT_COPY,
 	STATEMENT_ROUTINE,		  /* calls the apply routine for one row */
 	STATEMENT_FETCH,		  /* returns and locks the rows */
+	STATEMENT_PROBE,		  /* returns a "t" or an "f" for each key */
 	STATEMENT_REPLACE,		  /* an update by delete and insert */
 	STATEMENT_FIND_DUPLICATES /* under a deferrable key */
 } StatementKind;

@@ -7,6 +7,7 @@
 #include "postgres.h"
 
 #include "access/htup_details.h"
+#include "common/hashfn.h"
 #include "utils/lsyscache.h"
 #include "utils/rel.h"
 
@@ -243,4 +244,21 @@ row_as_json(const Shape *shape, Row row, bool key_only)
 	}
 	appendStringInfoChar(&object, '}');
 	return object.data;
+}
+
+uint64
+row_hash_key(const Shape *shape, Row row)
+{
+	const char *cursor = row_values(row).data;
+	uint64 hash = 0;
+
+	for (int i = 0; i < shape->ncolumns; i++)
+	{
+		Bytes value = value_next(&cursor);
+
+		if (shape->columns[i].is_key)
+			hash = hash_bytes_extended((const unsigned char *) value.data, Max(value.size, 0),
+									   hash + 1);
+	}
+	return hash;
 }

@@ -40,6 +40,7 @@ extern void row_split(Row row, int ncolumns, Bytes *values);
 extern void row_overlay(Row row, int ncolumns, Bytes *values);
 extern Row row_join(const Bytes *values, int ncolumns);
 extern Row row_complete(Row row, Row other, int ncolumns);
+extern uint64 row_hash_key(const Shape *shape, Row row);
 extern Row row_keep_key(const Shape *shape, Row row);
 extern char *row_as_json(const Shape *shape, Row row, bool key_only);
 

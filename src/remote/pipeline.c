@@ -254,15 +254,22 @@ shared_statement(Remote *remote, const char *sql)
 }
 
 /*
- * Sends a query, a constant that is prepared on first use.  pipeline_finish() sets *rows, which
- * belong to the memory context that is current then.
+ * Has pipeline_finish() set *rows to the result of the last statement.  They belong to the memory
+ * context that is current then.
  */
+void
+pipeline_keep_rows(Remote *remote, RemoteRows **rows)
+{
+	((Awaited *) llast(remote->awaited))->rows = rows;
+	*rows = NULL;
+}
+
+/* Sends a query, a constant that is prepared on first use, and keeps its rows. */
 void
 pipeline_fetch(Remote *remote, const char *sql, Arguments arguments, RemoteRows **rows)
 {
 	pipeline_execute(remote, shared_statement(remote, sql), arguments, ANY_ROW_COUNT, NULL);
-	((Awaited *) llast(remote->awaited))->rows = rows;
-	*rows = NULL;
+	pipeline_keep_rows(remote, rows);
 }
 
 /* Starts a binary COPY FROM STDIN.  Returns false if this or anything before it has failed. */

@@ -102,7 +102,7 @@ try_writing(const MendBatch *batch, bool replaces)
 static bool
 is_new_key(HTAB *keys, const Shape *shape, Row row)
 {
-	uint64 hash = mismatch_key_hash(shape, row);
+	uint64 hash = row_hash_key(shape, row);
 	bool found;
 
 	hash_search(keys, &hash, HASH_ENTER, &found);

@@ -38,23 +38,6 @@ typedef struct Fetch
 	int64 bytes;
 } Fetch;
 
-uint64
-mismatch_key_hash(const Shape *shape, Row row)
-{
-	const char *cursor = row_values(row).data;
-	uint64 hash = 0;
-
-	for (int i = 0; i < shape->ncolumns; i++)
-	{
-		Bytes value = value_next(&cursor);
-
-		if (shape->columns[i].is_key)
-			hash = hash_bytes_extended((const unsigned char *) value.data, Max(value.size, 0),
-									   hash + 1);
-	}
-	return hash;
-}
-
 /* What an ignored operation leaves behind is meant to be there. */
 static bool
 is_intended(const Target *target, MismatchKind kind)
@@ -82,7 +65,7 @@ add_mismatch(Fetch *fetch, MismatchKind kind, Row key_row)
 static KeyEntry *
 key_entry(const Fetch *fetch, Row row)
 {
-	uint64 hash = mismatch_key_hash(fetch->target->shape, row);
+	uint64 hash = row_hash_key(fetch->target->shape, row);
 	bool found;
 	KeyEntry *entry = hash_search(fetch->keys, &hash, HASH_ENTER, &found);
 

@@ -37,6 +37,5 @@ extern void mismatch_visit_suspects(Listing *listing, int batch_size, SuspectVis
 extern void mismatch_visit_all(const Comparison *comparison, MismatchVisitor visit, void *argument);
 extern void mismatch_count_all(Comparison *comparison, int64 *counts);
 extern Conflict mismatch_describe(const Comparison *comparison, const Mismatch *mismatch);
-extern uint64 mismatch_key_hash(const Shape *shape, Row row);
 
 #endif

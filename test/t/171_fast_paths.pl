@@ -50,6 +50,7 @@ is(drift($pub), '', 'also among large values that stay as they are');
 is($sub->sql($own), $before, "and the subscriber's own columns are kept");
 is($pub->sql('SELECT count(*) FROM replicate.conflicts'), 0, 'with no conflict');
 
+$sub->sql('ALTER TABLE guest DROP own');
 $sub->sql("SELECT pg_create_logical_replication_slot('further', 'test_decoding')");
 $pub->sql('SELECT pg_terminate_backend(' . $pub->worker_pid('agent') . ')');
 swap_seats(1, 24);
@@ -58,6 +59,26 @@ is( $sub->sql(
 		   FROM pg_logical_slot_get_changes('further', NULL, NULL) WHERE data ~ '^table public.guest'"),
 	'UPDATE',
 	'whoever decodes the subscriber sees updates');
+
+$pub->sql('CREATE TABLE coat (id int PRIMARY KEY, n int); INSERT INTO coat SELECT generate_series(1, 900), 0');
+$pub->sync;
+$sub->sql(
+	'DELETE FROM coat WHERE id % 100 = 0; INSERT INTO coat SELECT generate_series(1000, 1200, 100), -1');
+$pub->backlog(
+	q{DO $$ BEGIN FOR i IN 1..300 LOOP
+	      UPDATE coat SET n = n + 1 WHERE id = i; UPDATE coat SET n = n + 1 WHERE id = i;
+	      DELETE FROM coat WHERE id = 300 + i; INSERT INTO coat VALUES (300 + i, 1);
+	      INSERT INTO coat VALUES (900 + i, 1); DELETE FROM coat WHERE id = 900 + i AND i > 250;
+	      DELETE FROM coat WHERE id = 600 + i;
+	      COMMIT;
+	  END LOOP; END $$});
+converges($pub, $sub, 'a backlog with many conflicts, each recorded once',
+	conflicts => join ' ', ('update_missing delete_missing insert_exists delete_missing') x 3);
+is( $pub->sql(
+		"SELECT count(DISTINCT lsn), string_agg(local_row ->> 'n', ' ') FROM replicate.conflicts"),
+	'3|-1 -1 -1',
+	'with its transaction and the row that it replaced');
+cmp_ok($sub->sql('SELECT count(DISTINCT xmin::text) FROM coat'), '<', 4, 'is not taken apart');
 
 $sub->sql('UPDATE guest SET story = NULL WHERE id = 3999');
 my %offsets = map { $_->name => -s $_->logfile } $publisher, $subscriber;
