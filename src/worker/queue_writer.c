@@ -160,7 +160,8 @@ flush_and_rotate(QueueWriter *writer)
 static void
 write_queue(QueueWriter *writer)
 {
-	TimestampTz flush_due = DT_NOEND;
+	/* The last writer may have left a full segment open. */
+	TimestampTz flush_due = writer->segment >= 0 ? GetCurrentTimestamp() : DT_NOEND;
 	XLogRecPtr flushed_commit = XactLastCommitEnd;
 	int segment_at_flush = writer->segment;
 	bool is_healthy = false;

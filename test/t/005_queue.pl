@@ -44,6 +44,14 @@ $subscriber->start;
 converges($pub, $sub, 'the queue alone brings it up to date, after a crash too');
 ok($pub->wait_for("SELECT ($queue_size) < 2e6"), 'delivered changes are cleaned up');
 
+$pub->sql("ALTER SYSTEM SET replicate.queue_history_size = '1GB'");
+$publisher->restart;
+$pub->sql($rewrite);
+$pub->sync;
+$pub->sql('ALTER SYSTEM RESET replicate.queue_history_size');
+$publisher->restart;
+ok($pub->wait_for("SELECT ($queue_size) < 2e6"), 'also those in a table that was full at the start');
+
 # The subscriber may lose its last commits in a crash, so the queue must still have them.
 for my $round (1 .. 3)
 {

@@ -54,6 +54,7 @@ $sub->sql('ALTER TABLE guest DROP own');
 $sub->sql("SELECT pg_create_logical_replication_slot('further', 'test_decoding')");
 $pub->sql('SELECT pg_terminate_backend(' . $pub->worker_pid('agent') . ')');
 swap_seats(1, 24);
+$sub->sql('CHECKPOINT');
 is( $sub->sql(
 		"SELECT string_agg(DISTINCT split_part(data, ': ', 2), ' ')
 		   FROM pg_logical_slot_get_changes('further', NULL, NULL) WHERE data ~ '^table public.guest'"),
