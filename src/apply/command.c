@@ -82,21 +82,32 @@ begin_array(StringInfo array, Oid element_type, int length)
 	bytes_put32(array, 1);
 }
 
+/* Like any value, the result is preceded by its size. */
+static Bytes
+convert_to_text(Oid binary_type, Bytes value)
+{
+	bool began = catalog_begin();
+	char *text = value_to_text(binary_type, value);
+	int room = (int) (sizeof(int32) + strlen(text) + 1);
+	StringInfoData sized = {.data = palloc(room), .maxlen = room};
+	const char *cursor;
+
+	bytes_put_string(&sized, text);
+	pfree(text);
+	catalog_end(began);
+	cursor = sized.data;
+	return value_next(&cursor);
+}
+
 /* Returns one of the row's values as the subscriber takes it. */
 static inline Bytes
 wire_value(const Target *target, int column, Bytes value)
 {
-	bool began;
-	char *text;
-
 	if (unlikely(value.size == VALUE_ABSENT))
 		bytes_report_damage();
-	if (likely(!target->columns[column].is_converted) || value.size < 0)
-		return value;
-	began = catalog_begin();
-	text = value_to_text(target->shape->columns[column].binary_type, value);
-	catalog_end(began);
-	return (Bytes){text, (int) strlen(text)};
+	if (unlikely(target->columns[column].is_converted) && value.size >= 0)
+		return convert_to_text(target->shape->columns[column].binary_type, value);
+	return value;
 }
 
 /* Sets a value for each parameter.  scratch has room for two rows' values. */
