@@ -142,7 +142,7 @@ position_load(Destination *destination, bool locks)
 			ERROR, errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
 			errmsg("a subscriber has been promoted in the place of this publisher"),
 			errhint(
-				"Stop writing here, and make this server its subscriber with replicate.rejoin()."));
+				"Stop writing here, and make this server its subscriber with replicate.rejoin(), or by hand if it pulls."));
 	if (remote_integer(rows, 0, "epoch") > subscription->epoch)
 		ereport(
 			ERROR, errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),

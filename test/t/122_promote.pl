@@ -189,4 +189,14 @@ like($new->sql(runbook('rejoin', ny1 => $new)),
 $old->sync;
 is($new->sql('SELECT count(*), min(id) FROM added'), '1000|1', 'and is mended');
 
+($old, $new) = database_pair($east, $west, 'listed', 'CREATE TABLE kept (id int); CREATE TABLE gone (id int)');
+$old->publish(tables => '{kept,gone}');
+$old->subscribe($new);
+$old->sync;
+$old->call('drop_article', 'p', 'gone');
+$new->wait_for('SELECT count(*) = 1 FROM replicate.subscriber_tables WHERE has_left');
+$new->sql("CREATE EXTENSION replicate; SELECT replicate.promote('s')");
+is($new->sql('SELECT table_name FROM replicate.articles'),
+	'public.kept', 'a table that had left the publication stays out');
+
 done_testing();

@@ -78,7 +78,7 @@ DECLARE
 BEGIN
     IF to_regclass('replicate.subscriber_tables') IS NOT NULL THEN
         PERFORM replicate.require_own_records();
-        fed := fed || ARRAY(SELECT target FROM replicate.subscriber_tables);
+        fed := fed || ARRAY(SELECT target FROM replicate.subscriber_tables WHERE NOT has_left);
     END IF;
     PERFORM replicate.fail('feature_not_supported',
                 format('cannot reverse subscription "%s": table %s is itself replicated to here', s.name, name),

@@ -13,7 +13,7 @@ RETURN format($$
                SELECT token FROM replicate.subscriber_steps WHERE phase <> 'baseline'
                UNION ALL SELECT token FROM replicate.subscriber_shares)) AS is_complete
       FROM replicate.subscriber_positions JOIN replicate.subscriber_tables USING (token)
-     WHERE subscription = %L$$, replicate.article_key(), subscription);
+     WHERE subscription = %L AND NOT has_left$$, replicate.article_key(), subscription);
 
 CREATE TYPE replicate.known_position AS (
     tokens uuid[], lsn pg_lsn, tables text[], articles text[], is_complete boolean);
@@ -173,7 +173,7 @@ LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
     INSERT INTO replicate.unsent_changes
     SELECT s.name, s.token, commit_lsn, commit_time, ordinal, table_name, operation, key::json, new_row::json,
            statement
-      FROM replicate.read_commands(commit_lsn, NULL, '{}') WHERE (table_name = ANY (tables)) IS NOT FALSE
+      FROM replicate.read_commands(commit_lsn, NULL, '{}', NULL) WHERE (table_name = ANY (tables)) IS NOT FALSE
     ON CONFLICT DO NOTHING
 $$;
 
