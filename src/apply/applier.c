@@ -233,6 +233,7 @@ applier_apply(Applier *applier, const Change *changes, int count, const Position
 	note_unchecked(applier, changes, count);
 	if (count > 0 && command_try_all(applier->destination, fold_changes(changes, count)) != NULL)
 		apply_changes_apart(applier, changes, count, transaction);
+	fold_forget_failures(applier->destination);
 	destination_finish_or_raise(applier->destination);
 	meter_count(count);
 }
@@ -416,6 +417,7 @@ complete_batch(Applier *applier)
 		send_commit(applier, end_of(batch));
 	else
 		recover_batch(applier, batch);
+	fold_forget_failures(applier->destination);
 	meter_count(batch->nchanges);
 	MemoryContextSwitchTo(caller);
 	MemoryContextDelete(batch->context);

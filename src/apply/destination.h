@@ -17,6 +17,7 @@ typedef struct Route
 	bool is_present;		/* the subscriber has the table from us, and so takes its DDL */
 	int64 planned_article;	/* the id under which it takes rows; zero if under none */
 	bool is_loaded;			/* it has the rows, as of the cut */
+	bool may_be_partly_filled; /* by streams that committed without the first */
 	bool may_have_kept_rows;
 	bool kept_rows;	 /* through the last DDL that changed their values, so they are updated */
 	List *sequences; /* those that feed the table */
@@ -54,6 +55,7 @@ typedef struct Destination
 	struct Sources *sources;	  /* NULL unless this session has claimed the position */
 	struct Exchange *exchange;	  /* NULL unless the subscriber takes writes too */
 	struct Joins *joins;		  /* while it is holding */
+	List *replaced_targets;		  /* see fold_note_failure() */
 	List *lent_routes;			  /* those with a loan */
 	List *leaving;	/* OIDs of tables that are no articles, and may have changes queued */
 	int64 revision; /* of the position row */

@@ -19,9 +19,6 @@
 
 #define LARGEST_SMALL_SEARCH 8
 
-/* So many runs replace a table's rows before updates are tried again. */
-#define REPLACING_RUNS 16
-
 typedef struct TrackedRow
 {
 	NetRow net;
@@ -255,11 +252,8 @@ finish_command(Command *command)
 		form.is_small = count <= LARGEST_SMALL_SEARCH;
 	else if (count == 1)
 		form.is_single = !target->runs_as_owner && command->statement->nparameters > 0;
-	else if (form.kind == STATEMENT_UPDATE && target->replacing_runs > 0)
-	{
+	else if (form.kind == STATEMENT_UPDATE && target->replaces_rows)
 		form.kind = STATEMENT_REPLACE;
-		target->replacing_runs--;
-	}
 	command->statement = statement_for(target, form);
 	if (target->has_unique_key)
 		sort_rows((NetRow *) command->rows.data, count);
@@ -397,26 +391,50 @@ fold_changes(const Change *changes, int count)
 	return commands;
 }
 
+/* Whoever decodes the subscriber's WAL, or writes there beside us, could tell it from an update. */
+static bool
+is_replacing_seen(Destination *destination, const Target *target)
+{
+	return target->extra_columns != NIL ||
+		   remote_count(
+			   pipeline_query(destination->remote,
+							  "SELECT FROM pg_replication_slots WHERE database = current_database()"
+							  " UNION ALL SELECT FROM pg_constraint WHERE confrelid = $1",
+							  (Arguments){PARAMETERS(integer_to_text(target->remote_relid))})) > 0;
+}
+
 /*
- * Where updates collide, unique values are likely to be changing hands.  Deleting all those rows
- * and inserting them anew gets past that in one statement, but is not for whoever decodes the
- * subscriber's WAL to see.  The failure must be due to the rows, and have been rolled back.
+ * Where updates collide, unique values are likely to be changing hands.  Until
+ * fold_forget_failures(), the table's rows are then deleted and inserted anew, which gets past that
+ * in one statement.  The failure must be due to the rows, and have been rolled back.
  */
 void
 fold_note_failure(Destination *destination, const RemoteFailure *failure)
 {
 	const Statement *statement;
+	MemoryContext caller;
 
 	if (failure->sqlerrcode != ERRCODE_UNIQUE_VIOLATION || exchange_delivers(destination))
 		return;
 	statement = ((const Command *) failure->tag)->statement;
-	if (statement != NULL && statement->form.kind == STATEMENT_UPDATE &&
-		command_count(failure->tag) > 1 &&
-		remote_count(
-			pipeline_query(destination->remote,
-						   "SELECT FROM pg_replication_slots WHERE database = current_database()",
-						   (Arguments){0})) == 0)
-		statement->target->replacing_runs = REPLACING_RUNS;
+	if (statement == NULL || statement->form.kind != STATEMENT_UPDATE ||
+		command_count(failure->tag) == 1 || is_replacing_seen(destination, statement->target))
+		return;
+	statement->target->replaces_rows = true;
+	caller = MemoryContextSwitchTo(destination->context);
+	destination->replaced_targets = lappend(destination->replaced_targets, statement->target);
+	MemoryContextSwitchTo(caller);
+}
+
+void
+fold_forget_failures(Destination *destination)
+{
+	ListCell *cell;
+
+	foreach(cell, destination->replaced_targets)
+		((Target *) lfirst(cell))->replaces_rows = false;
+	list_free(destination->replaced_targets);
+	destination->replaced_targets = NIL;
 }
 
 static Command *

@@ -33,7 +33,7 @@ static const char create_tables[] =
 	" CREATE TABLE IF NOT EXISTS replicate.subscriber_tables (token uuid, relid oid,"
 	" article bigint, target text NOT NULL, parameters text, cut_lsn pg_lsn, cut_snapshot pg_snapshot,"
 	" has_loan boolean NOT NULL DEFAULT false, has_left boolean NOT NULL DEFAULT false,"
-	"  PRIMARY KEY (token, relid));"
+	"  may_be_partly_filled boolean NOT NULL DEFAULT false, PRIMARY KEY (token, relid));"
 	" CREATE TABLE IF NOT EXISTS replicate.subscriber_shares (token uuid, lsn pg_lsn NOT NULL,"
 	"  stream int, streams int NOT NULL, split_tables oid[] NOT NULL, whole_tables oid[] NOT NULL,"
 	"  PRIMARY KEY (token, stream));"
@@ -292,6 +292,7 @@ position_load_routes(Destination *destination)
 			position_store_name(destination, route, route->article->target);
 		route->planned_article = remote_integer(rows, row, "article");
 		route->is_loaded = lsn != NULL;
+		route->may_be_partly_filled = remote_boolean(rows, row, "may_be_partly_filled");
 		if (route->is_loaded)
 			route->cut =
 				cut_from_text(lsn_from_text(lsn), remote_string(rows, row, "cut_snapshot"));
@@ -477,6 +478,15 @@ position_store_tables(Destination *destination, const char *tables, const char *
 		" LATERAL (SELECT article IS NOT NULL AND relid <> ALL ($3)) k(is_kept)",
 		PARAMETERS(token_of(destination), tables, outdated), NULL);
 	sources_note_tables(destination, false);
+}
+
+void
+position_store_filling(Destination *destination, Oid relid)
+{
+	pipeline_run(destination->remote,
+				 "UPDATE replicate.subscriber_tables SET may_be_partly_filled = true"
+				 " WHERE token = $1 AND relid = $2",
+				 PARAMETERS(token_of(destination), integer_to_text(relid)), NULL);
 }
 
 /* The cut must live as long as the destination. */

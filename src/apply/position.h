@@ -36,6 +36,7 @@ extern void position_store_names(Destination *destination, const char *places);
 extern void position_store_name(Destination *destination, const Route *route, const char *target);
 extern void position_store_left(Destination *destination, Route *route);
 extern void position_give_up(Destination *destination, const char *agent_token);
+extern void position_store_filling(Destination *destination, Oid relid);
 extern void position_store_loaded(Destination *destination, Route *route, const Cut *cut);
 extern void position_store_loan(Destination *destination, Route *route, XLogRecPtr lsn);
 extern bool position_hand_over(Destination *destination, const char *agent_token);

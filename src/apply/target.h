@@ -101,7 +101,7 @@ typedef struct Target
 	struct Target *other_shape; /* links the table's targets in a ring */
 	uint64 run_serial;			/* of the last run of changes that it was part of */
 	int commands_in_run;
-	int replacing_runs; /* see fold_note_failure() */
+	bool replaces_rows; /* see fold_note_failure() */
 	Allotment allotment;
 	uint64 send_serial; /* of the last commands that were sent */
 } Target;

@@ -3,8 +3,8 @@
  *	  Fills the empty tables of a first copy, over all of a subscription's streams.
  *
  * Small tables go to the streams in turn, and each commits with its cut.  A large one is dealt out
- * to all of them, which cannot commit as one.  So a step that empties it again is stored first, and
- * the last commit removes that.
+ * to all of them, which cannot commit as one.  So it is marked first, and mended if a later load
+ * finds rows in it.
  */
 #include "postgres.h"
 
@@ -15,15 +15,33 @@
 #include "sync/copy.h"
 #include "sync/fill.h"
 #include "sync/progress.h"
-#include "sync/schema.h"
 
 /* About what a socket takes while the next table is begun */
 #define SMALLEST_DEALT_ROWS 50000
 
+/* A stream may wait for one that waits for us, which no server would notice. */
+static const char limit_lock_waits[] = "SET LOCAL lock_timeout = '2s'";
+
+/* After an error, such as that time-out, the first stream goes on alone. */
 static int
 count_streams(const Filler *filler)
 {
-	return filler->destination->subscription->streams;
+	const Subscription *subscription = filler->destination->subscription;
+
+	return subscription->has_error ? 1 : subscription->streams;
+}
+
+static Destination *
+begin_stream(const Filler *filler, int stream)
+{
+	Destination *session = streams_session(filler->destination, stream);
+
+	destination_begin(session);
+	if (stream > 0)
+		share_begin(session);
+	if (count_streams(filler) > 1)
+		pipeline_run(session->remote, limit_lock_waits, NO_PARAMETERS, NULL);
+	return session;
 }
 
 static void
@@ -61,34 +79,16 @@ stands_alone(const Target *target)
 	return target->can_copy && target->can_freeze;
 }
 
-/* Whoever has a lock on the table may be waiting for one that we have not committed yet. */
-static bool
-begin_without_waiting(Destination *session, const Target *target)
-{
-	destination_begin(session);
-	pipeline_run(session->remote, psprintf("LOCK TABLE %s NOWAIT", target->relation), NO_PARAMETERS,
-				 NULL);
-	if (pipeline_finish(session->remote) == NULL)
-		return true;
-	destination_roll_back(session, NULL);
-	return false;
-}
-
 static void
 fill_in_turn(Filler *filler, Target *target)
 {
 	int stream = filler->turn = (filler->turn + 1) % count_streams(filler);
-	Destination *session = streams_session(filler->destination, stream);
+	Destination *session;
 
 	finish_stream(filler, stream);
-	if (count_streams(filler) == 1 || !stands_alone(target) ||
-		!begin_without_waiting(session, target))
-	{
+	if (!stands_alone(target))
 		fill_finish(filler);
-		destination_begin(session);
-	}
-	if (stream > 0)
-		share_begin(session);
+	session = begin_stream(filler, stream);
 	copy_lock_empty(session, target);
 	copy_send_table(list_make1(session), target, &filler->cut);
 	filler->unfinished[stream] = target;
@@ -98,45 +98,30 @@ fill_in_turn(Filler *filler, Target *target)
 		finish_stream(filler, stream);
 }
 
-static List *
-begin_all(const Filler *filler, Target *target)
-{
-	List *sessions = NIL;
-
-	destination_begin(filler->destination);
-	streams_begin(filler->destination);
-	for (int stream = 0; stream < count_streams(filler); stream++)
-	{
-		Destination *session = streams_session(filler->destination, stream);
-
-		destination_check_targets(session, list_make1(target));
-		pipeline_run(session->remote, "SET LOCAL lock_timeout = 0", NO_PARAMETERS, NULL);
-		destination_finish_or_raise(session);
-		sessions = lappend(sessions, session);
-	}
-	return sessions;
-}
-
 static void
 deal_out(Filler *filler, Target *target)
 {
 	Destination *destination = filler->destination;
-	List *sessions;
+	List *sessions = NIL;
 	ListCell *cell;
 
 	fill_finish(filler);
 	destination_begin(destination);
 	copy_lock_empty(destination, target);
-	schema_plan_emptying(destination, target);
+	position_store_filling(destination, target->shape->relid);
 	destination_commit(destination);
 
-	sessions = begin_all(filler, target);
+	for (int stream = 0; stream < count_streams(filler); stream++)
+	{
+		sessions = lappend(sessions, begin_stream(filler, stream));
+		destination_check_targets(llast(sessions), list_make1(target));
+		destination_finish_or_raise(llast(sessions));
+	}
 	copy_send_table(sessions, target, &filler->cut);
 	foreach(cell, sessions)
 		copy_await_table(lfirst(cell), target, &filler->cut);
 	for_each_from(cell, sessions, 1)
 		destination_commit(lfirst(cell));
-	schema_cancel_emptying(destination);
 	commit_table(filler, destination, target);
 }
 

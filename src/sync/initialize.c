@@ -220,6 +220,7 @@ load_table(Filler *filler, Route *route)
 	Destination *destination = filler->destination;
 	Target *target = initialize_target(destination, route->relid);
 	const Article *article = route->article;
+	bool may_have_rows = article->may_have_rows || route->may_be_partly_filled;
 	Cut cut = filler->cut;
 
 	/* Its article has been dropped with it. */
@@ -227,11 +228,11 @@ load_table(Filler *filler, Route *route)
 		return;
 	progress_set_phase("copying rows", article->target);
 
-	if (article->may_have_rows)
+	if (may_have_rows)
 		fill_finish(filler);
 	if (article->is_trusted)
 		cut = trusted_cut(destination);
-	else if (!article->may_have_rows || owner_finds_empty(destination, target))
+	else if (!may_have_rows || owner_finds_empty(destination, target))
 	{
 		fill_table(filler, target);
 		return;

@@ -8,8 +8,6 @@
  */
 #include "postgres.h"
 
-#include "utils/builtins.h"
-
 #include "apply/position.h"
 #include "apply/share.h"
 #include "apply/steps.h"
@@ -111,42 +109,13 @@ schema_plan(Destination *destination, const Rows *script)
 	destination_finish_or_raise(destination);
 }
 
-/* Has the table emptied if the load starts again.  Part of the open transaction. */
-void
-schema_plan_emptying(Destination *destination, const Target *target)
-{
-	char *block = psprintf("BEGIN IF to_regclass(%s) IS NOT NULL THEN TRUNCATE %s; END IF; END",
-						   quote_literal_cstr(target->name), target->relation);
-
-	pipeline_run(destination->remote,
-				 "INSERT INTO replicate.subscriber_steps (token, phase, object, statement)"
-				 " VALUES ($1, $2, $3, $4)",
-				 PARAMETERS(destination->subscription->token, phases[SCHEMA_DEFINE].name,
-							psprintf("table %s", target->name),
-							psprintf("DO %s", quote_literal_cstr(block))),
-				 NULL);
-}
-
-static void
-forget_phase(Destination *destination, SchemaPhase phase)
-{
-	remote_query(destination->remote,
-				 "DELETE FROM replicate.subscriber_steps WHERE token = $1 AND phase = $2",
-				 PARAMETERS(destination->subscription->token, phases[phase].name));
-}
-
-/* The other steps of its phase have run before any rows. */
-void
-schema_cancel_emptying(Destination *destination)
-{
-	forget_phase(destination, SCHEMA_DEFINE);
-}
-
 /* All that was created now stays. */
 void
 schema_forget_undo(Destination *destination)
 {
-	forget_phase(destination, SCHEMA_UNDO);
+	remote_query(destination->remote,
+				 "DELETE FROM replicate.subscriber_steps WHERE token = $1 AND phase = $2",
+				 PARAMETERS(destination->subscription->token, phases[SCHEMA_UNDO].name));
 }
 
 /* Returns NULL if no refresh has stored one. */

@@ -17,8 +17,6 @@ typedef enum SchemaPhase
 
 extern Rows *schema_script(const Subscription *subscription, int server_version);
 extern void schema_plan(Destination *destination, const Rows *script);
-extern void schema_plan_emptying(Destination *destination, const Target *target);
-extern void schema_cancel_emptying(Destination *destination);
 extern void schema_forget_undo(Destination *destination);
 extern char *schema_baseline(Destination *destination);
 extern void schema_forget_old_baseline(Destination *destination);

@@ -54,10 +54,10 @@ sub hold_at
 $sub->sql(
 	q{CREATE FUNCTION hold() RETURNS trigger LANGUAGE plpgsql SET lock_timeout = 0 AS $$
 	  BEGIN
-	      IF to_jsonb(OLD) ->> 'statement' ~ 'TRUNCATE' IS NOT FALSE THEN
+	      IF TG_OP = 'DELETE' OR to_jsonb(NEW) @> '{"target": "public.item"}' AND to_jsonb(NEW) -> 'cut_lsn' <> 'null' THEN
 	          PERFORM pg_advisory_xact_lock_shared(1);
 	      END IF;
-	      RETURN OLD;
+	      RETURN coalesce(NEW, OLD);
 	  END $$});
 
 fails_with(
@@ -75,21 +75,29 @@ is($sub->sql("SELECT count(*) FROM pg_indexes WHERE schemaname = 'public'"),
 is($pub->status('streams'), 3, 'the status says that there are several');
 
 unsubscribe();
-my $holder = hold_at('DELETE', 'subscriber_steps');
+my $holder = hold_at('UPDATE', 'subscriber_tables');
 $pub->subscribe($sub, streams => 3);
 my $waiter = $sub->blocked_pid;
 ok($sub->sql('SELECT count(*) BETWEEN 1 AND 59999 FROM item') eq 't',
 	'a large table commits in parts');
-$sub->sql("SELECT pg_terminate_backend($waiter)");
+$sub->sql("INSERT INTO item VALUES (0, 0, 'local'); SELECT pg_terminate_backend($waiter)");
 $holder->quit;
-converges($pub, $sub, 'and is loaded anew if the last commit is lost');
-$sub->sql('DROP TRIGGER hold ON replicate.subscriber_steps');
+converges($pub, $sub, 'and is mended if the last commit is lost', conflicts => 'extra');
+$pub->sql('DELETE FROM replicate.conflict_log');
+$sub->sql('DROP TRIGGER hold ON replicate.subscriber_tables');
+
+unsubscribe();
+$pub->sql("UPDATE item SET note = id % 59000");
+$sub->sql('CREATE UNIQUE INDEX clash ON item (note)');
+$pub->subscribe($sub, streams => 3);
+stops_with($pub, qr/duplicate key.*clash/, 'rows of two streams that collide');
+$sub->sql('DROP INDEX clash');
 
 unsubscribe();
 $holder = $sub->session('BEGIN; LOCK spelled IN ACCESS SHARE MODE');
 $pub->subscribe($sub, streams => 3);
 $sub->blocked_pid;
-is($holder->query_safe('LOCK item, named, coded, log NOWAIT; SELECT 1'),
+is( $holder->query_safe('LOCK item, named, coded, log; SELECT 1'),
 	1, 'no table stays locked while a reader is waited for');
 $holder->quit;
 converges($pub, $sub, 'and the copy goes on');

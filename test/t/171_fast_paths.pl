@@ -21,9 +21,6 @@ my ($pub, $sub) = replicated_pair(
 	ALTER TABLE guest ALTER story SET STORAGE EXTERNAL;
 	INSERT INTO guest SELECT n, n, repeat('x', CASE WHEN n % 50 = 0 THEN 9000 ELSE 9 END)
 	  FROM generate_series(1, 4000) n});
-$sub->sql("ALTER TABLE guest ADD own int GENERATED ALWAYS AS IDENTITY; ANALYZE guest");
-my $own = "SELECT md5(string_agg(id || ' ' || own, ',' ORDER BY id)) FROM guest";
-my $before = $sub->sql($own);
 
 sub swap_seats
 {
@@ -47,12 +44,39 @@ cmp_ok($sub->sql('SELECT count(DISTINCT xmin::text) FROM guest WHERE id <= 48'),
 	'<', 8, 'take few transactions');
 swap_seats(20, 120);
 is(drift($pub), '', 'also among large values that stay as they are');
-is($sub->sql($own), $before, "and the subscriber's own columns are kept");
+
 is($pub->sql('SELECT count(*) FROM replicate.conflicts'), 0, 'with no conflict');
 
-$sub->sql('ALTER TABLE guest DROP own');
+# The subscriber counts a deleted row only where an update has been replaced.
+sub replaces_rows
+{
+	my ($work) = @_;
+	my $query = "SELECT n_tup_del FROM pg_stat_user_tables WHERE relname = 'guest'";
+	my $agent = "FROM pg_stat_activity WHERE application_name ~ '^replicate' AND datname = 'hall'";
+	my $count = sub {
+		my $pids = $sub->sql("SELECT array_agg(pid) $agent");
+
+		$sub->sql("SELECT pg_terminate_backend(pid, 60000) FROM unnest('$pids'::int[]) pid") if $pids;
+		return $sub->sql($query);
+	};
+	my $before = $count->();
+
+	$work->();
+	return $count->() > $before;
+}
+
+ok(replaces_rows(sub { swap_seats(1, 24) }), 'the rows are replaced');
+for my $case ([ 'ALTER TABLE guest ADD own int', 'ALTER TABLE guest DROP own' ],
+	[ 'CREATE TABLE tip (guest int REFERENCES guest)', 'DROP TABLE tip' ])
+{
+	$sub->sql($case->[0]);
+	ok(!replaces_rows(sub { swap_seats(1, 24) }), "but not after $case->[0]");
+	$sub->sql($case->[1]);
+}
+
+swap_seats(1, 24);
 $sub->sql("SELECT pg_create_logical_replication_slot('further', 'test_decoding')");
-$pub->sql('SELECT pg_terminate_backend(' . $pub->worker_pid('agent') . ')');
+$pub->sql("UPDATE guest SET story = 'later' WHERE id IN (101, 102)");
 swap_seats(1, 24);
 $sub->sql('CHECKPOINT');
 is( $sub->sql(

@@ -58,7 +58,8 @@ RETURN format($$
                         AND locktype = 'advisory' AND (classid, objid) = (1919250540, hashtext(token)::oid)),
          shut AS (UPDATE replicate.subscriber_positions SET epoch = 9223372036854775807 FROM evicted
                    WHERE token = ANY (%1$L) RETURNING token, lsn, lineage),
-         t AS (DELETE FROM replicate.subscriber_tables WHERE token IN (SELECT token FROM shut))
+         t AS (DELETE FROM replicate.subscriber_tables WHERE token IN (SELECT token FROM shut)),
+         h AS (DELETE FROM replicate.subscriber_shares WHERE token IN (SELECT token FROM shut))
     SELECT max(lsn) AS lsn, max(lineage::text) AS lineage, set_config('synchronous_commit', 'on', true) FROM shut$$, tokens);
 
 -- The publication that this database had for these tables before it was replaced.
