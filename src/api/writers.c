@@ -21,7 +21,6 @@
 #include "conflict/link.h"
 #include "conflict/local.h"
 #include "conflict/receive.h"
-#include "conflict/references.h"
 #include "conflict/stamp.h"
 #include "worker/registry.h"
 
@@ -108,7 +107,7 @@ Datum
 replicate_finish_receiving(PG_FUNCTION_ARGS)
 {
 	api_require_internal_call();
-	references_check(PG_GETARG_BOOL(0));
+	receive_finish(PG_GETARG_BOOL(0));
 	PG_RETURN_VOID();
 }
 

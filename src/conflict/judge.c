@@ -95,6 +95,12 @@ judge_at_site(Contest *contest, Claim *claim)
 	take_row(contest, claim);
 }
 
+static bool
+is_own_version(const Contest *contest, const Claim *claim)
+{
+	return claim->known.node == contest->link->own_node && claim->known.state != VERSION_JUDGED;
+}
+
 /* Below the horizon, a later version may have been cleaned up. */
 static void
 judge_verdict_at_peer(Contest *contest, Claim *claim)
@@ -106,6 +112,12 @@ judge_verdict_at_peer(Contest *contest, Claim *claim)
 			: claim->version.stamp <= contest->link->horizon &&
 				  !local_is_same(contest->table, loser, contest_current(contest, claim)))
 		return;
+
+	/* It has overtaken the change that it is about, which would have replaced this node's. */
+	if (is_own_version(contest, claim) && version_compare(claim->version, claim->known) > 0 &&
+		contest_current(contest, claim) != NULL)
+		contest_note_conflict(contest, "update_delete", claim->key_row, local_party(contest, claim),
+							  (Party){NULL, claim->version.node}, OUTCOME_REMOTE);
 	take_row(contest, claim);
 	claim->stored = claim->version;
 	claim->stored.state = VERSION_JUDGED;
@@ -119,7 +131,7 @@ judge_at_peer(Contest *contest, Claim *claim)
 	bool wins = claim->version.stamp == 0 || order > 0 ||
 				(order == 0 && claim->known.state != VERSION_JUDGED);
 
-	if (claim->known.node == contest->link->own_node && claim->known.state != VERSION_JUDGED)
+	if (is_own_version(contest, claim))
 	{
 		Row current = contest_current(contest, claim);
 

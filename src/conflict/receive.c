@@ -18,11 +18,13 @@
 #include "conflict/clock.h"
 #include "conflict/judge.h"
 #include "conflict/receive.h"
+#include "conflict/references.h"
 #include "conflict/stamp.h"
 #include "format/frame.h"
 
 /* Far below deadlock_timeout, so that in a deadlock it is not the user's transaction that fails */
 #define YIELDING_TIMEOUT "100ms"
+#define FINISHING_TIMEOUT "700ms"
 
 /* No server can see a deadlock that includes a site's transaction. */
 #define IMMEDIATE_TIMEOUT "5s"
@@ -50,6 +52,9 @@ typedef struct Reception
 	const Inbound **inbounds; /* by shape */
 	List *shares;
 } Reception;
+
+/* Of the session's last frame */
+static Manner last_manner = MANNER_PATIENT;
 
 static bool
 has_same_form(const ShapeColumn *a, const ShapeColumn *b)
@@ -142,14 +147,14 @@ translate_change(LocalTable *table, const Translation *translation, FrameChange 
 	change->new_row = translate(table, translation, change->new_row);
 }
 
-/* At a site, what follows a verdict is applied with it. */
+/* At a site, what follows a verdict is applied with it.  That may be one on an earlier change. */
 static void
 add_to_claim(const Contest *contest, Claim *claim, Row base, Row row, const FrameChange *change)
 {
 	if (claim->version.state == VERSION_NONE)
 		claim->base = base;
 	claim->row = row;
-	if (claim->is_verdict && !change->is_verdict)
+	if (claim->is_verdict && (!change->is_verdict || change->stamp < claim->version.stamp))
 		return;
 	claim->is_verdict = change->is_verdict;
 	claim->version =
@@ -337,12 +342,25 @@ receive_changes(Bytes frame, Manner manner)
 		link_take_turn(reception.link->publication);
 		reception.link = link_load(receiving_from);
 	}
+	last_manner = manner;
 	frame_open(&reception.frame, frame);
 	level = settings_push((Setting[]){{"lock_timeout", timeout}, {NULL}});
 	if (manner == MANNER_YIELDING)
 		receive_yielding(&reception);
 	else
 		receive_frame(&reception);
+	AtEOXact_GUC(false, level);
+}
+
+/* Call this before the commit.  Giving way now costs the sender a restart, so it waits longer. */
+void
+receive_finish(bool is_strict)
+{
+	const char *timeout = last_manner == MANNER_YIELDING ? FINISHING_TIMEOUT : IMMEDIATE_TIMEOUT;
+	int level =
+		settings_push((Setting[]){{"lock_timeout", timeout}, {"deadlock_timeout", "10ms"}, {NULL}});
+
+	references_check(is_strict);
 	AtEOXact_GUC(false, level);
 }
 

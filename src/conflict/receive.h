@@ -19,6 +19,7 @@ typedef enum Manner
 } Manner;
 
 extern void receive_changes(Bytes frame, Manner manner);
+extern void receive_finish(bool is_strict);
 extern void receive_own_row(int32 node, Oid relid, const char *key, const char *row);
 
 #endif

@@ -78,6 +78,22 @@ $one->sql(
 );
 agree(\@all, "$items WHERE id = 2", '2:one', 'resolve_conflict reaches every peer');
 
+# The second peer finds that the third's row loses a unique value, and is the first to tell the first.
+$_->call('pause_subscription', 'peer3') for $one, $two;
+$three->call('pause_subscription', $_) for qw(peer1 peer2);
+$one->sql("INSERT INTO item VALUES (40, 'overtaken')");
+$three->sql("INSERT INTO item VALUES (40, 'three', 'same')");
+$two->sql("INSERT INTO item VALUES (41, 'two', 'same')");
+$three->call('resume_subscription', 'peer2');
+$one->wait_for("SELECT count(*) FROM item WHERE id = 40", 0);
+$three->call('resume_subscription', 'peer1');
+$_->call('resume_subscription', 'peer3') for $one, $two;
+agree(
+	\@all,
+	"$items WHERE id >= 40; SELECT count(*) FROM replicate.conflicts WHERE local_row ->> 'note' = 'overtaken'",
+	"41:two:same\n1",
+	'a row that goes with the loser of a collision is recorded');
+
 $three->sql(
 	"SELECT replicate.advance_clock(replicate.next_stamp() + 3600e6::bigint, false);
 	UPDATE item SET note = 'ahead' WHERE id = 1");
@@ -102,8 +118,7 @@ agree(\@all,
 	'SELECT note, size FROM item WHERE id IN (7, 8) ORDER BY id; SELECT count(*) FROM later',
 	"before|7\nold|8\n4", 'DDL on one peer reaches all');
 fails_with($two, $_->[0], $_->[1], $_->[2], $_->[0])
-  for
-  [
+  for [
 	'ALTER TABLE hot ALTER event TYPE numeric USING event * 100',
 	qr/cannot compute new values/, qr/UPDATE/
   ],

@@ -66,10 +66,11 @@ sub mesh
 sub settle
 {
 	my @nodes = @_;
+	my $is_single = $nodes[0]->sql('SELECT count(*) FROM replicate.subscriptions') == 1;
 
 	$_->sql(
 		"SELECT replicate.wait_for_sync(subscription, '$PostgreSQL::Test::Utils::timeout_default s')
-		   FROM replicate.subscriptions ORDER BY subscription") for @nodes, @nodes;
+		   FROM replicate.subscriptions ORDER BY subscription") for @nodes, $is_single ? () : @nodes;
 	return;
 }
 
@@ -80,7 +81,8 @@ sub agree
 	my ($first, @others) = @$nodes;
 	local $Test::Builder::Level = $Test::Builder::Level + 1;
 
-	settle($first->sql('SELECT role FROM replicate.nodes WHERE is_local') eq 'peer'
+	settle(
+		  $first->sql('SELECT role FROM replicate.nodes WHERE is_local') eq 'peer'
 		? @$nodes
 		: $first);
 	return is_deeply([ $first->sql($query), map { $_->contents } @others ],
