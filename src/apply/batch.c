@@ -136,7 +136,7 @@ add_change(BatchBuilder *builder, const RoutedFrame *routed, FrameChange *source
 	if (unlikely(batch->obstacle != NULL))
 		batch->blocked_lsn = transaction->lsn;
 	else if (admit_change(routed->destination, route, source, transaction->lsn, &change) &&
-			 (likely(route->shares == NIL) ||
+			 (likely(XLogRecPtrIsInvalid(routed->destination->shares_end)) ||
 			  !share_is_applied(routed->destination, &change, transaction->lsn)))
 	{
 		bytes_put(&builder->changes, &change, sizeof(change));

@@ -156,7 +156,7 @@ stream_of(const Division *division, const Change *change)
 List *
 division_fold(Division *division, const Change *changes, int count)
 {
-	StringInfoData shares[MOST_STREAMS];
+	StringInfo shares = palloc0(division->nstreams * sizeof(StringInfoData));
 	List *newcomers = NIL;
 	List *commands = NIL;
 	MemoryContext caller;

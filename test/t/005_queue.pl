@@ -50,7 +50,8 @@ $pub->sql($rewrite);
 $pub->sync;
 $pub->sql('ALTER SYSTEM RESET replicate.queue_history_size');
 $publisher->restart;
-ok($pub->wait_for("SELECT ($queue_size) < 2e6"), 'also those in a table that was full at the start');
+ok($pub->wait_for("SELECT ($queue_size) < 2e6"),
+	'also those in a table that was full at the start');
 
 # The subscriber may lose its last commits in a crash, so the queue must still have them.
 for my $round (1 .. 3)

@@ -189,7 +189,8 @@ like($new->sql(runbook('rejoin', ny1 => $new)),
 $old->sync;
 is($new->sql('SELECT count(*), min(id) FROM added'), '1000|1', 'and is mended');
 
-($old, $new) = database_pair($east, $west, 'listed', 'CREATE TABLE kept (id int); CREATE TABLE gone (id int)');
+($old, $new) =
+  database_pair($east, $west, 'listed', 'CREATE TABLE kept (id int); CREATE TABLE gone (id int)');
 $old->publish(tables => '{kept,gone}');
 $old->subscribe($new);
 $old->sync;

@@ -58,7 +58,8 @@ sub all_equal
 
 # The first copies take turns.
 ok( $pub->wait_for(
-		"SELECT count(*) > 0 FROM replicate.status WHERE waiting_for = 'its turn for a background worker'"),
+		"SELECT count(*) > 0 FROM replicate.status WHERE waiting_for = 'its turn for a background worker'"
+	),
 	'status says who waits for a slot');
 my %states;
 for my $done (1 .. 12)

@@ -97,7 +97,7 @@ unsubscribe();
 $holder = $sub->session('BEGIN; LOCK spelled IN ACCESS SHARE MODE');
 $pub->subscribe($sub, streams => 3);
 $sub->blocked_pid;
-is( $holder->query_safe('LOCK item, named, coded, log; SELECT 1'),
+is($holder->query_safe('LOCK item, named, coded, log; SELECT 1'),
 	1, 'no table stays locked while a reader is waited for');
 $holder->quit;
 converges($pub, $sub, 'and the copy goes on');

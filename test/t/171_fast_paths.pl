@@ -56,7 +56,8 @@ sub replaces_rows
 	my $count = sub {
 		my $pids = $sub->sql("SELECT array_agg(pid) $agent");
 
-		$sub->sql("SELECT pg_terminate_backend(pid, 60000) FROM unnest('$pids'::int[]) pid") if $pids;
+		$sub->sql("SELECT pg_terminate_backend(pid, 60000) FROM unnest('$pids'::int[]) pid")
+		  if $pids;
 		return $sub->sql($query);
 	};
 	my $before = $count->();
@@ -66,7 +67,8 @@ sub replaces_rows
 }
 
 ok(replaces_rows(sub { swap_seats(1, 24) }), 'the rows are replaced');
-for my $case ([ 'ALTER TABLE guest ADD own int', 'ALTER TABLE guest DROP own' ],
+for my $case (
+	[ 'ALTER TABLE guest ADD own int', 'ALTER TABLE guest DROP own' ],
 	[ 'CREATE TABLE tip (guest int REFERENCES guest)', 'DROP TABLE tip' ])
 {
 	$sub->sql($case->[0]);
@@ -85,10 +87,13 @@ is( $sub->sql(
 	'UPDATE',
 	'whoever decodes the subscriber sees updates');
 
-$pub->sql('CREATE TABLE coat (id int PRIMARY KEY, n int); INSERT INTO coat SELECT generate_series(1, 900), 0');
+$pub->sql(
+	'CREATE TABLE coat (id int PRIMARY KEY, n int); INSERT INTO coat SELECT generate_series(1, 900), 0'
+);
 $pub->sync;
 $sub->sql(
-	'DELETE FROM coat WHERE id % 100 = 0; INSERT INTO coat SELECT generate_series(1000, 1200, 100), -1');
+	'DELETE FROM coat WHERE id % 100 = 0; INSERT INTO coat SELECT generate_series(1000, 1200, 100), -1'
+);
 $pub->backlog(
 	q{DO $$ BEGIN FOR i IN 1..300 LOOP
 	      UPDATE coat SET n = n + 1 WHERE id = i; UPDATE coat SET n = n + 1 WHERE id = i;
@@ -97,8 +102,10 @@ $pub->backlog(
 	      DELETE FROM coat WHERE id = 600 + i;
 	      COMMIT;
 	  END LOOP; END $$});
-converges($pub, $sub, 'a backlog with many conflicts, each recorded once',
-	conflicts => join ' ', ('update_missing delete_missing insert_exists delete_missing') x 3);
+converges(
+	$pub, $sub, 'a backlog with many conflicts, each recorded once',
+	conflicts => join ' ',
+	('update_missing delete_missing insert_exists delete_missing') x 3);
 is( $pub->sql(
 		"SELECT count(DISTINCT lsn), string_agg(local_row ->> 'n', ' ') FROM replicate.conflicts"),
 	'3|-1 -1 -1',
