@@ -31,11 +31,12 @@ create_hash(const char *name, long count, Size key_size, Size entry_size)
 	return hash_create(name, count, &options, HASH_ELEM | HASH_BLOBS | HASH_CONTEXT);
 }
 
+/* Where an operation is ignored, a missing row may be no conflict. */
 static bool
-has_independent_rows(const Destination *destination, const Target *target)
+is_eligible(const Destination *destination, const Target *target)
 {
 	return target->can_split && target->other_shape == target && target->options.scope == NULL &&
-		   !target->runs_as_owner &&
+		   !target->runs_as_owner && !article_has_routines(&target->options) &&
 		   destination_route(destination, target->shape->relid)->repairs_conflicts;
 }
 
@@ -50,7 +51,7 @@ triage_is_possible(const Destination *destination, const Batch *batch)
 
 		if (change->operation == OPERATION_TRUNCATE || change->target->keeps_order)
 			return false;
-		has_candidate = has_candidate || has_independent_rows(destination, change->target);
+		has_candidate = has_candidate || is_eligible(destination, change->target);
 	}
 	return has_candidate && batch->nchanges > 1 && destination->joins == NULL;
 }
@@ -94,8 +95,7 @@ plan_probes(const Destination *destination, const Batch *batch, List **probes)
 		const Change *change = &batch->changes[i];
 		bool found;
 
-		if (!has_independent_rows(destination, change->target) ||
-			!is_simple_first_change(seen, change))
+		if (!is_eligible(destination, change->target) || !is_simple_first_change(seen, change))
 			continue;
 		probe_of[i] = hash_search(by_target, &change->target, HASH_ENTER, &found);
 		if (!found)
