@@ -127,6 +127,25 @@ agree(
 	"$items WHERE id = 2",
 	'2:doubtful and queued',
 	'a queued write follows one that was in doubt');
+
+# The agent keeps its connection this time, and runs into the lock that only it can release.
+hold_commits($site, 'nobody');
+$writer = $site->start_sql("UPDATE item SET note = 'doubtful' WHERE id = 2",
+	"UPDATE item SET note = note || ' again' WHERE id = 2");
+$site->wait_for(
+	"SELECT count(*) FROM pg_stat_activity WHERE wait_event = 'SyncRep' AND query ~ 'doubtful'", 1);
+$publisher->safe_psql(
+	'postgres', "ALTER DATABASE now ALLOW_CONNECTIONS false;
+	SELECT pg_terminate_backend(pid, 60000) FROM pg_stat_activity
+	 WHERE datname = 'now' AND query ~ 'PREPARE TRANSACTION'");
+hold_commits($site, '');
+$writer->finish;
+$publisher->safe_psql('postgres', 'ALTER DATABASE now ALLOW_CONNECTIONS true');
+agree(
+	\@all,
+	"$items WHERE id = 2; SELECT count(*) FROM pg_prepared_xacts",
+	"2:doubtful again\n0",
+	'a transaction in doubt does not block the agent that has to end it');
 is(conflicts_of($hub, 'kind'), '', 'nothing has conflicted');
 
 done_testing;

@@ -3,6 +3,7 @@ use strict;
 use warnings FATAL => 'all';
 
 use Replicate::Test;
+use Replicate::Wait 'wait_until';
 use Replicate::Writers;
 use Test::More;
 
@@ -51,6 +52,32 @@ $hub->wait_for("SELECT state = 'stopped' FROM replicate.status");
 $site->sql("UPDATE item SET note = 'since' WHERE id = 3");
 $hub->call('reinitialize', 'back1');
 agree(\@all, $notes, 'site old since new', 'starting over loses none of them');
+retire(@all);
+
+# The publisher forgets the range that it gave the first site, and gives it to the second.
+my $use_up = "SELECT setval('item_id_seq', high - 5) FROM replicate.ranges";
+my $range = q{SELECT int8range(low, high, '[]') FROM replicate.ranges};
+@all = ($hub, $site, my $other) =
+  hub_and_sites($publisher, 'twice', $schema, {}, @site, @site);
+$publisher->backup('before_renewal');
+my $first_range = $site->sql($range);
+$site->sql($use_up);
+wait_until('a new range', sub { settle($hub); $site->sql($range) ne $first_range });
+$hub->sql("UPDATE item SET note = 'lost'");
+settle($hub);
+my $forgotten = $site->sql($range);
+restore($publisher, 'before_renewal');
+$hub->wait_for("SELECT every(state = 'stopped') FROM replicate.status");
+$other->sql($use_up);
+$hub->call('reinitialize', 'twice2');
+$other->wait_for("SELECT ($range) && '$forgotten'");
+$hub->call('reinitialize', 'twice1');
+wait_until(
+	'the sites to have different ranges',
+	sub { settle($hub); $site->sql("SELECT ($range) && '" . $other->sql($range) . "'") eq 'f' });
+$_->sql("INSERT INTO item (note) VALUES ('new')") for @all;
+agree(\@all, "SELECT count(*) FROM item WHERE note = 'new'",
+	3, 'a range that a restored publisher has given twice is replaced');
 retire(@all);
 
 @all = ($hub, $site) =
