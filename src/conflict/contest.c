@@ -37,7 +37,7 @@ typedef struct ClaimEntry
 /* The arguments of replicate.record_conflict() */
 typedef struct NotedConflict
 {
-	const char *values[10];
+	const char *values[12];
 } NotedConflict;
 
 /* Switches to the contest's memory context.  size is about the number of claims. */
@@ -120,6 +120,12 @@ json_of(const Contest *contest, Row row)
 	return row != NULL ? row_as_json(contest->table->shape, row, false) : NULL;
 }
 
+static const char *
+json_nulls_of(const Contest *contest, Row row)
+{
+	return row != NULL ? local_list_json_nulls(contest->table, row) : NULL;
+}
+
 void
 contest_note_conflict(Contest *contest, const char *kind, Row key_row, Party local, Party remote,
 					  Outcome outcome)
@@ -142,7 +148,8 @@ contest_note_conflict(Contest *contest, const char *kind, Row key_row, Party loc
 	*conflict = (NotedConflict){
 		{integer_to_text(contest->link->node), integer_to_text(shape->relid), key, kind,
 		 resolutions[outcome], contest->rule->name, integer_to_text(local.node),
-		 json_of(contest, local.row), integer_to_text(remote.node), json_of(contest, remote.row)}};
+		 json_of(contest, local.row), integer_to_text(remote.node), json_of(contest, remote.row),
+		 json_nulls_of(contest, local.row), json_nulls_of(contest, remote.row)}};
 	contest->conflicts = lappend(contest->conflicts, conflict);
 }
 
@@ -169,7 +176,7 @@ contest_end(Contest *contest)
 		const NotedConflict *conflict = lfirst(cell);
 
 		catalog_query("SELECT replicate.record_conflict($1::int, $2::oid, $3::json, $4, $5, $6,"
-					  " $7::int, $8::json, $9::int, $10::json)",
+					  " $7::int, $8::json, $9::int, $10::json, $11::json, $12::json)",
 					  lengthof(conflict->values), conflict->values);
 	}
 	MemoryContextSwitchTo(MemoryContextGetParent(context));

@@ -153,7 +153,6 @@ overrule(Contest *contest, Claim *claim)
 {
 	Row current = contest_current(contest, claim);
 
-	claim->row = local_keep_json_nulls(contest->table, claim->row, current);
 	if (local_is_same(contest->table, claim->row, current))
 		return;
 	contest_note_conflict(contest, "overruled", claim->key_row, local_party(contest, claim),

@@ -260,8 +260,42 @@ local_from_json(LocalTable *table, const char *json)
 	return row_join(values, table->shape->ncolumns);
 }
 
-/* As JSON, a row has null for both NULL and a JSON null.  Makes it the latter where "other" has
- * that. */
+static bool
+is_json_null(const LocalTable *table, int column, Bytes value)
+{
+	return table->base_types[column] == JSONBOID && value.size >= 0 &&
+		   strcmp(value_to_text(table->shape->columns[column].binary_type, value), "null") == 0;
+}
+
+/* As JSON, a row has null for both NULL and a JSON null.  Returns an object of the latter. */
+char *
+local_list_json_nulls(const LocalTable *table, Row row)
+{
+	StringInfo object = makeStringInfo();
+
+	appendStringInfoChar(object, '{');
+	for (int i = 0; i < table->shape->ncolumns; i++)
+		if (table->base_types[i] == JSONBOID && is_json_null(table, i, row_value_at(row, i)))
+			value_append_json(object, table->shape->columns[i].name, JSONBOID, NULL);
+	appendStringInfoChar(object, '}');
+	return object->data;
+}
+
+/* Puts those back into a row that has come from JSON. */
+Row
+local_set_json_nulls(LocalTable *table, Row row, const char *json_nulls)
+{
+	Row listed = local_from_json(table, json_nulls);
+	Bytes *values = palloc(table->shape->ncolumns * sizeof(Bytes));
+
+	row_split(row, table->shape->ncolumns, values);
+	for (int i = 0; i < table->shape->ncolumns; i++)
+		if (row_value_at(listed, i).size != VALUE_ABSENT)
+			values[i] = local_convert(table, i, "null");
+	return row_join(values, table->shape->ncolumns);
+}
+
+/* For a row of which there is no such list: makes a NULL a JSON null where "other" has that. */
 Row
 local_keep_json_nulls(const LocalTable *table, Row row, Row other)
 {
@@ -274,8 +308,7 @@ local_keep_json_nulls(const LocalTable *table, Row row, Row other)
 	{
 		Bytes value = row_value_at(other, i);
 
-		if (values[i].size == VALUE_NULL && table->base_types[i] == JSONBOID && value.size >= 0 &&
-			strcmp(value_to_text(table->shape->columns[i].binary_type, value), "null") == 0)
+		if (values[i].size == VALUE_NULL && is_json_null(table, i, value))
 			values[i] = value;
 	}
 	return row_join(values, table->shape->ncolumns);

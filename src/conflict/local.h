@@ -36,6 +36,8 @@ extern void local_close(LocalTable *table);
 
 extern Bytes local_key(LocalTable *table, Row row);
 extern Row local_from_json(LocalTable *table, const char *json);
+extern char *local_list_json_nulls(const LocalTable *table, Row row);
+extern Row local_set_json_nulls(LocalTable *table, Row row, const char *json_nulls);
 extern Row local_keep_json_nulls(const LocalTable *table, Row row, Row other);
 extern Bytes local_convert(LocalTable *table, int column, const char *text);
 extern Row local_complete(LocalTable *table, Row row, Row current);

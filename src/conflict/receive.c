@@ -364,10 +364,12 @@ receive_finish(bool is_strict)
 	AtEOXact_GUC(false, level);
 }
 
-/* Writes a row that a node once had, or deletes its key, as a change of this node.  Both are JSON.
+/*
+ * Writes a row that a node once had, as a change of this node.  It comes as JSON, with the result
+ * of local_list_json_nulls().  If that is NULL, the row is only a key, which is deleted.
  */
 void
-receive_own_row(int32 node, Oid relid, const char *key, const char *row)
+receive_own_row(int32 node, Oid relid, const char *row, const char *json_nulls)
 {
 	int level = settings_push(value_settings);
 	Contest *contest = contest_begin(link_load(node), &(Rule){.name = "resolve_conflict"}, relid,
@@ -379,8 +381,9 @@ receive_own_row(int32 node, Oid relid, const char *key, const char *row)
 				errmsg("table %s has no key", contest->table->shape->name),
 				errhint("Give it a primary key."));
 	contest->authority = AUTHORITY_OVERRULE;
-	claim = contest_claim(contest, local_from_json(contest->table, row != NULL ? row : key));
-	claim->row = row != NULL ? claim->key_row : NULL;
+	claim = contest_claim(contest, local_from_json(contest->table, row));
+	if (json_nulls != NULL)
+		claim->row = local_set_json_nulls(contest->table, claim->key_row, json_nulls);
 	claim->version = (Version){.node = contest->link->own_node, .state = VERSION_CHANGED};
 	judge_claims(contest);
 	contest_end(contest);

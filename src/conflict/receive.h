@@ -20,6 +20,6 @@ typedef enum Manner
 
 extern void receive_changes(Bytes frame, Manner manner);
 extern void receive_finish(bool is_strict);
-extern void receive_own_row(int32 node, Oid relid, const char *key, const char *row);
+extern void receive_own_row(int32 node, Oid relid, const char *row, const char *json_nulls);
 
 #endif

@@ -4,7 +4,8 @@
  *
  * A site has checked its keys, but against rows that the hub may have changed since.  So before the
  * commit the server's own checks run for all that was written, and a change that fails one loses:
- * a child whose parent has gone, or the removal of a parent that has got a child.
+ * a child whose parent has gone, or the removal of a parent that has got a child.  What has
+ * cascaded from such a removal is taken back with it.
  */
 #include "postgres.h"
 
@@ -14,6 +15,7 @@
 #include "commands/trigger.h"
 #include "miscadmin.h"
 #include "utils/fmgrprotos.h"
+#include "utils/hsearch.h"
 #include "utils/memutils.h"
 #include "utils/rel.h"
 #include "utils/snapmgr.h"
@@ -44,6 +46,7 @@ typedef struct Check
 	List *group;		   /* of Written */
 	int passed;
 	bool has_reverted;
+	HTAB *restored; /* replicate.cascading_keys() of the rows whose delete was taken back */
 } Check;
 
 static Journal *written = NULL;
@@ -176,17 +179,36 @@ try_rest_of_group(Check *check)
 }
 
 static void
-revert(const Link *link, const Written *change)
+note_restored(Check *check, Oid relid, const char *row)
 {
+	Rows *keys = catalog_query("SELECT key FROM replicate.cascading_keys($1::oid, $2::jsonb) key",
+							   PARAMETERS(integer_to_text(relid), row));
+
+	for (int i = 0; i < keys->count; i++)
+		hash_search(check->restored, &(int64){rows_integer(keys, i, "key")}, HASH_ENTER, NULL);
+}
+
+static void
+revert(Check *check, const Written *change)
+{
+	const Link *link = check->link;
 	Contest *contest =
 		contest_begin(link, &(Rule){.name = "foreign key"}, change->relid, NoLock, 1);
 	Claim *claim = contest_claim(contest, key_row_of(change));
+	char *restored = NULL;
+
+	if (change->after == NULL)
+		restored = MemoryContextStrdup(check->context,
+									   row_as_json(contest->table->shape, change->before, false));
 
 	contest->authority = AUTHORITY_REVERT;
 	claim->row = change->before;
 	claim->version = (Version){change->stamp, link->node, VERSION_CHANGED};
 	judge_claims(contest);
 	contest_end(contest);
+	if (restored != NULL)
+		note_restored(check, change->relid, restored);
+	check->has_reverted = true;
 }
 
 static void
@@ -195,13 +217,22 @@ check_group(Check *check)
 	MemoryContext caller = MemoryContextSwitchTo(check->context);
 
 	for (check->passed = 0; !try_rest_of_group(check); check->passed++)
-	{
-		revert(check->link, list_nth(check->group, check->passed));
-		check->has_reverted = true;
-	}
+		revert(check, list_nth(check->group, check->passed));
 	MemoryContextSwitchTo(caller);
 	MemoryContextReset(check->context);
 	check->group = NIL;
+}
+
+static Written *
+read_entry(Bytes entry)
+{
+	Written *change = palloc(sizeof(Written));
+
+	change->relid = bytes_take32(&entry);
+	change->stamp = (int64) bytes_take64(&entry);
+	change->before = take_row(&entry);
+	change->after = take_row(&entry);
+	return change;
 }
 
 static void
@@ -209,17 +240,48 @@ add_to_group(Bytes entry, void *argument)
 {
 	Check *check = argument;
 	MemoryContext caller = MemoryContextSwitchTo(check->context);
-	Written *change = palloc(sizeof(Written));
 
-	change->relid = bytes_take32(&entry);
-	change->stamp = (int64) bytes_take64(&entry);
-	change->before = take_row(&entry);
-	change->after = take_row(&entry);
-	check->group = lappend(check->group, change);
+	check->group = lappend(check->group, read_entry(entry));
 	MemoryContextSwitchTo(caller);
 	if (list_length(check->group) == GROUP_SIZE ||
 		MemoryContextMemAllocated(check->context, false) > (Size) work_mem * 1024)
 		check_group(check);
+}
+
+/* Is the change still in effect, and what the delete of a row that is back would have caused? */
+static bool
+has_lost_its_cause(const Check *check, const Written *change)
+{
+	LocalTable *table = local_open(change->relid, NoLock);
+	bool stands =
+		local_is_same(table, local_read(table, local_lock(table, change->before)), change->after);
+	char *before = row_as_json(table->shape, change->before, false);
+	char *after = change->after != NULL ? row_as_json(table->shape, change->after, false) : NULL;
+	Rows *keys;
+
+	local_close(table);
+	if (!stands)
+		return false;
+	keys =
+		catalog_query("SELECT key FROM replicate.cascaded_from($1::oid, $2::jsonb, $3::jsonb) key",
+					  PARAMETERS(integer_to_text(change->relid), before, after));
+	for (int i = 0; i < keys->count; i++)
+		if (hash_search(check->restored, &(int64){rows_integer(keys, i, "key")}, HASH_FIND, NULL))
+			return true;
+	return false;
+}
+
+static void
+revert_if_cascaded(Bytes entry, void *argument)
+{
+	Check *check = argument;
+	MemoryContext caller = MemoryContextSwitchTo(check->context);
+	const Written *change = read_entry(entry);
+
+	if (change->before != NULL && has_lost_its_cause(check, change))
+		revert(check, change);
+	MemoryContextSwitchTo(caller);
+	MemoryContextReset(check->context);
 }
 
 /* Call this once all of a transaction has been received.  A revert can break another key. */
@@ -227,6 +289,8 @@ void
 references_check(bool is_strict)
 {
 	Check check = {NULL, is_strict};
+	HASHCTL options = {
+		.keysize = sizeof(int64), .entrysize = sizeof(int64), .hcxt = CurrentMemoryContext};
 	int rounds = 0;
 
 	if (written == NULL)
@@ -234,6 +298,8 @@ references_check(bool is_strict)
 	check.link = link_load(receiving_from);
 	check.context =
 		AllocSetContextCreate(CurrentMemoryContext, "references", ALLOCSET_DEFAULT_SIZES);
+	check.restored =
+		hash_create("restored keys", 16, &options, HASH_ELEM | HASH_BLOBS | HASH_CONTEXT);
 	do
 	{
 		if (++rounds > MOST_ROUNDS)
@@ -243,7 +309,10 @@ references_check(bool is_strict)
 		check.has_reverted = false;
 		journal_visit(written, add_to_group, &check);
 		check_group(&check);
+		if (check.has_reverted && hash_get_num_entries(check.restored) > 0)
+			journal_visit(written, revert_if_cascaded, &check);
 	} while (check.has_reverted);
+	hash_destroy(check.restored);
 	journal_close(&written);
 }
 

@@ -125,7 +125,9 @@ CREATE TABLE replicate.sequence_ranges (
 CREATE TABLE replicate.site_ranges (relid oid, node int, span numrange NOT NULL, PRIMARY KEY (relid, node));
 
 ALTER TABLE replicate.conflict_log ADD local_node text, ADD remote_node text, ADD rule text,
-    ADD relid oid, ADD node int;
+    ADD relid oid, ADD node int,
+    -- For each row that exists, the part of it whose nulls are JSON values and not NULL
+    ADD local_nulls json, ADD remote_nulls json;
 
 -- These have passwords and keys.
 ALTER TABLE replicate.writer_publications ENABLE ROW LEVEL SECURITY;

@@ -18,7 +18,7 @@ CREATE FUNCTION replicate.finish_receiving(is_strict boolean) RETURNS void
     LANGUAGE c STRICT AS 'MODULE_PATHNAME', 'replicate_finish_receiving';
 CREATE FUNCTION replicate.hold_receivers(publication int) RETURNS void
     LANGUAGE c STRICT AS 'MODULE_PATHNAME', 'replicate_hold_receivers';
-CREATE FUNCTION replicate.write_own_row(node int, relid oid, key text, content text) RETURNS void
+CREATE FUNCTION replicate.write_own_row(node int, relid oid, content text, json_nulls text) RETURNS void
     LANGUAGE c AS 'MODULE_PATHNAME', 'replicate_write_own_row';
 CREATE FUNCTION replicate.version_key(relid oid, key text) RETURNS bytea
     LANGUAGE c STABLE STRICT AS 'MODULE_PATHNAME', 'replicate_version_key';
@@ -92,13 +92,14 @@ LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
           SELECT o.node, o.priority FROM replicate.writer_links o WHERE o.publication_id = l.publication_id) n
 $$;
 
--- Returns NULL for a table that has been dropped.
+-- Returns NULL for a table that has been dropped.  On a hub, an unpublished one may have taken the name.
 CREATE FUNCTION replicate.inbound_table(publication int, table_name text) RETURNS oid
 LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
-    table_id oid := coalesce(to_regclass(table_name)::oid, (
-        SELECT relid FROM replicate.writer_names
-         WHERE (publication_id, parent, name) = (publication, 0, table_name)));
+    noted oid := (SELECT relid FROM replicate.writer_names
+                   WHERE (publication_id, parent, name) = (publication, 0, table_name));
+    table_id oid := coalesce(CASE WHEN replicate.is_hub(publication) THEN noted END,
+                             to_regclass(table_name)::oid, noted);
     kind "char" := (SELECT relkind FROM pg_class WHERE oid = table_id);
 BEGIN
     IF table_id IS NULL OR kind <> 'r' THEN
@@ -162,17 +163,44 @@ CREATE FUNCTION replicate.node_name(node int) RETURNS text LANGUAGE sql STABLE
 
 CREATE FUNCTION replicate.record_conflict(
     sender int, table_id oid, key json, kind text, resolution text, rule text,
-    local_node int, local_row json, remote_node int, remote_row json)
+    local_node int, local_row json, remote_node int, remote_row json, local_nulls json, remote_nulls json)
 RETURNS void LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 #variable_conflict use_variable
 BEGIN
     INSERT INTO replicate.conflict_log (subscription, table_name, relid, node, key, kind, resolution, rule,
-                                        local_node, local_row, remote_node, remote_row)
+                                        local_node, local_row, remote_node, remote_row, local_nulls, remote_nulls)
     SELECT coalesce(s.name, l.name), replicate.qualified_name(table_id), table_id, sender, key, kind, resolution,
-           rule, replicate.node_name(local_node), local_row, replicate.node_name(remote_node), remote_row
+           rule, replicate.node_name(local_node), local_row, replicate.node_name(remote_node), remote_row,
+           local_nulls, remote_nulls
       FROM replicate.writer_links l LEFT JOIN replicate.subscription_settings s ON s.id = l.subscription_id
      WHERE l.node = sender;
 END
+$$;
+
+-- These three are for conflict/references.c.  A hash stands for a parent's key, on both sides.
+CREATE FUNCTION replicate.hash_reference(key pg_constraint, table_id oid, columns int2[], content jsonb)
+RETURNS bigint LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
+    SELECT hashtextextended(ROW(key.confrelid, key.confkey, array_agg(content ->> attname ORDER BY place))::text, 0)
+      FROM unnest(columns) WITH ORDINALITY c(number, place)
+      JOIN pg_attribute ON (attrelid, attnum) = (table_id, number)
+$$;
+
+-- The keys of a row whose delete changes its children
+CREATE FUNCTION replicate.cascading_keys(table_id oid, content jsonb) RETURNS SETOF bigint
+LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
+    SELECT replicate.hash_reference(k, confrelid, confkey, content)
+      FROM replicate.ancestors(table_id) JOIN pg_constraint k ON confrelid = ancestor
+     WHERE contype = 'f' AND confdeltype IN ('c', 'n', 'd')
+$$;
+
+-- The keys of the parents whose delete would have made this change
+CREATE FUNCTION replicate.cascaded_from(table_id oid, old_row jsonb, new_row jsonb) RETURNS SETOF bigint
+LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
+    SELECT replicate.hash_reference(k, conrelid, conkey, old_row) FROM pg_constraint k
+     WHERE conrelid = table_id AND contype = 'f' AND CASE WHEN new_row IS NULL THEN confdeltype = 'c' ELSE EXISTS (
+         SELECT FROM pg_attribute
+          WHERE attrelid = table_id AND attnum = ANY (conkey) AND new_row -> attname <> old_row -> attname
+            AND (confdeltype = 'd' OR confdeltype = 'n' AND new_row ->> attname IS NULL)) END
 $$;
 
 -- The position of a node's subscription to this one.

@@ -1,9 +1,9 @@
 /*
  * Several writers: changes that have crossed DDL.
  *
- * They name tables and columns as their node knew them, so former names are kept.  A hub may guess
- * wrong, since its sites get the outcome.  Peers decide alone, so DDL that they could take in
- * different ways is refused.
+ * They name tables and columns as their node knew them, so former names are kept.  DDL after which
+ * they would be misread is refused.  Peers decide alone, so among them the same goes for DDL that
+ * they could take in different ways.
  */
 
 -- Those of all tables, as a schema may have been renamed, and of the columns of the given ones.
@@ -43,13 +43,22 @@ LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
            AND (until <= horizon) IS NOT TRUE))
 $$;
 
+CREATE FUNCTION replicate.is_hub(publication int) RETURNS boolean LANGUAGE sql STABLE
+    RETURN EXISTS (SELECT FROM replicate.writer_publications WHERE publication_id = publication AND role = 'hub');
+
 CREATE FUNCTION replicate.require_free_name(n replicate.writer_names) RETURNS void
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     question CONSTANT jsonb :=
         jsonb_build_object('parent', replicate.qualified_name(nullif(n.parent, 0)), 'name', n.name);
 BEGIN
-    IF replicate.uses_name(question)::boolean OR EXISTS (
+    IF replicate.is_hub(n.publication_id) THEN
+        PERFORM replicate.fail('object_in_use',
+            format('cannot reuse the name %s while subscribers'' changes under it may be on their way', n.name),
+            'Commit the rename or drop first, and try again when all subscribers have confirmed it.'
+            ' Or set updates => ''none'' for them meanwhile.')
+          WHERE replicate.uses_name(question)::boolean;
+    ELSIF replicate.uses_name(question)::boolean OR EXISTS (
            SELECT FROM replicate.linked_nodes l
             WHERE CASE WHEN publication_id = n.publication_id AND state = 'open'
                        THEN replicate.call_linked(l, 'uses_name', question)::boolean END) THEN
@@ -70,7 +79,7 @@ LANGUAGE sql SET search_path = pg_catalog, pg_temp SET enable_nestloop = off SET
     SELECT count(replicate.require_free_name(n)::text)
       FROM replicate.present_names(tables) p JOIN replicate.writer_names n USING (publication_id, parent, name)
      WHERE (n.relid, n.attnum) <> (p.relid, p.attnum) AND noted_in <> pg_current_xact_id()
-       AND replicate.speaks_for_peers(publication_id);
+       AND (replicate.speaks_for_peers(publication_id) OR replicate.is_hub(publication_id));
 
     INSERT INTO replicate.writer_names (publication_id, parent, name, relid, attnum, fill)
     SELECT *, replicate.fill_of(relid, attnum)
@@ -121,12 +130,26 @@ LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
         ON CONFLICT (relid) DO UPDATE SET signature = excluded.signature;
 $$;
 
--- The tables to whose rows the running DDL gives values that a change on its way would not get
-CREATE FUNCTION replicate.recomputed_tables(plan jsonb) RETURNS SETOF oid
+-- The tables whose values the running DDL converts with USING
+CREATE FUNCTION replicate.converted_tables() RETURNS SETOF oid
 LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
-    SELECT jsonb_array_elements_text(plan -> 'reloaded')::oid
-    UNION
     SELECT (note ->> 'relid')::oid
       FROM CAST(replicate.describe_ddl() AS jsonb) event, jsonb_array_elements(event -> 'notes') note
      WHERE note ->> 'note' = 'rewritten' AND event ->> 'text' ~* '\mtype\M.*\musing\M'
+$$;
+
+-- The tables to whose rows the running DDL gives values that a change on its way would not get
+CREATE FUNCTION replicate.recomputed_tables(plan jsonb) RETURNS SETOF oid
+LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
+    SELECT jsonb_array_elements_text(plan -> 'reloaded')::oid UNION SELECT replicate.converted_tables()
+$$;
+
+-- A hub would store a site's change that is on its way as it is.
+CREATE FUNCTION replicate.refuse_conversions() RETURNS void
+LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
+    SELECT replicate.fail('feature_not_supported',
+               format('cannot convert the values of table %s with USING while subscribers write it', relid::regclass),
+               'Add a new column and fill it with UPDATE, or set updates => ''none'' for them meanwhile.')
+      FROM replicate.converted_tables() relid JOIN replicate.writable_tables USING (relid)
+     WHERE replicate.is_hub(publication_id) AND NOT replicate.is_new_table(relid)
 $$;

@@ -78,6 +78,7 @@ BEGIN
     IF link.role = 'site' OR NOT link.is_open THEN
         PERFORM replicate.close_tables(link.own_node, tables);
     END IF;
+    PERFORM replicate.refuse_conversions() WHERE tables <> '{}';
     PERFORM replicate.note_names(tables), replicate.note_keys(tables);
     PERFORM replicate.follow_sequences(link);
 END

@@ -512,6 +512,29 @@ CREATE TRIGGER advise_equals BEFORE UPDATE OF command ON replicate.subscription_
     FOR EACH ROW WHEN (NEW.command LIKE '%replicate.reinitialize(%') EXECUTE FUNCTION replicate.advise_equals();
 ALTER TABLE replicate.subscription_state ENABLE ALWAYS TRIGGER advise_equals;
 
+-- Any of an agent's calls may be the first to find that the extension is gone from the other node.
+CREATE FUNCTION replicate.explain_missing_extension() RETURNS trigger
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    link CONSTANT replicate.linked_nodes := replicate.link_of(NEW.id);
+BEGIN
+    IF link.node IS NOT NULL THEN
+        NEW.last_error := concat('the other node no longer has the extension replicate', chr(10), NEW.last_error);
+        NEW.hint := 'Run CREATE EXTENSION replicate there. ' || CASE link.role
+            WHEN 'peer' THEN 'Drop that peer with force => true, and add it again with init => ''nosync''.'
+            WHEN 'hub' THEN replicate.rejoin_advice(link.role)
+            ELSE 'Drop this subscription, and publish and subscribe there again with init => ''nosync''.' END;
+        NEW.command := NULL;
+    END IF;
+    RETURN NEW;
+END
+$$;
+CREATE TRIGGER explain_missing_extension BEFORE UPDATE OF last_error ON replicate.subscription_state FOR EACH ROW
+    WHEN (NEW.error_code IN ('42883', '3F000') AND NEW.last_error IS DISTINCT FROM OLD.last_error
+          AND NEW.last_error ~ '\mreplicate\.\w+\(|"replicate"')
+    EXECUTE FUNCTION replicate.explain_missing_extension();
+ALTER TABLE replicate.subscription_state ENABLE ALWAYS TRIGGER explain_missing_extension;
+
 -- Versions and links are in no definition, so it cannot be made again elsewhere.
 CREATE FUNCTION replicate.require_one_way(definition jsonb) RETURNS void
 LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$

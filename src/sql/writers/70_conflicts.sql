@@ -34,7 +34,9 @@ BEGIN
     -- The owner's code could not defer anything.
     SET CONSTRAINTS ALL IMMEDIATE;
     PERFORM replicate.write_own_row(
-                l.node, c.relid, c.key::text, (CASE winner WHEN 'local' THEN c.local_row ELSE c.remote_row END)::text)
+                l.node, c.relid,
+                coalesce(CASE winner WHEN 'local' THEN c.local_row ELSE c.remote_row END, c.key)::text,
+                (CASE winner WHEN 'local' THEN c.local_nulls ELSE c.remote_nulls END)::text)
        FROM replicate.writer_links l JOIN replicate.writable_tables t USING (publication_id)
       WHERE t.relid = c.relid ORDER BY l.node = c.node DESC LIMIT 1;
     UPDATE replicate.conflict_log l SET resolution = winner || ' chosen' WHERE l.id = c.id;
