@@ -130,7 +130,8 @@ agree(
 
 # The agent keeps its connection this time, and runs into the lock that only it can release.
 hold_commits($site, 'nobody');
-$writer = $site->start_sql("UPDATE item SET note = 'doubtful' WHERE id = 2",
+$writer = $site->start_sql(
+	"UPDATE item SET note = 'doubtful' WHERE id = 2",
 	"UPDATE item SET note = note || ' again' WHERE id = 2");
 $site->wait_for(
 	"SELECT count(*) FROM pg_stat_activity WHERE wait_event = 'SyncRep' AND query ~ 'doubtful'", 1);

@@ -72,11 +72,11 @@ $other->sql($use_up);
 $hub->call('reinitialize', 'twice2');
 $other->wait_for("SELECT ($range) && '$forgotten'");
 $hub->call('reinitialize', 'twice1');
-wait_until(
-	'the sites to have different ranges',
+wait_until('the sites to have different ranges',
 	sub { settle($hub); $site->sql("SELECT ($range) && '" . $other->sql($range) . "'") eq 'f' });
 $_->sql("INSERT INTO item (note) VALUES ('new')") for @all;
-agree(\@all, "SELECT count(*) FROM item WHERE note = 'new'",
+agree(
+	\@all, "SELECT count(*) FROM item WHERE note = 'new'",
 	3, 'a range that a restored publisher has given twice is replaced');
 retire(@all);
 
