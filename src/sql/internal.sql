@@ -233,4 +233,5 @@ LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
      WHERE c.oid = ANY (tables) AND caller.oid = replicate.caller() AND NOT caller.rolsuper
        AND (NOT has_table_privilege(caller.oid, c.oid, privilege)
             OR c.relrowsecurity AND NOT caller.rolbypassrls AND NOT pg_has_role(caller.oid, c.relowner, 'USAGE'))
+     ORDER BY c.relname, c.oid
 $$;

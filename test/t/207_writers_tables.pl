@@ -35,10 +35,17 @@ for my $mode (qw(queued immediate peer))
 	  ? mesh($mode, $schema, $server, $server)
 	  : hub_and_sites($server, $mode, $schema, {}, [ $server, updates => $mode ]);
 
+	my $settings = 'SET ROLE clerk; SET default_transaction_isolation = serializable;
+		SET extra_float_digits = -5; SET search_path = public, pg_catalog;';
+
+	$second->sql($settings
+		  . q{INSERT INTO odd VALUES (1.0, 'sad', repeat('x', 500), 0, '{1}', '{"name": "a"}', '(0.123456789012,2)')}
+	);
+
+	# The row's return from the publisher is a write, which a serializable update must not cross.
+	settle(@all);
 	$second->sql(
-		q{SET ROLE clerk; SET default_transaction_isolation = serializable;
-		SET extra_float_digits = -5; SET search_path = public, pg_catalog;
-		INSERT INTO odd VALUES (1.0, 'sad', repeat('x', 500), 0, '{1}', '{"name": "a"}', '(0.123456789012,2)');
+		$settings . q{
 		UPDATE odd SET n = 1.00, f = '-0';
 		UPDATE parted SET id = 11 WHERE id = 1;
 		BEGIN;
