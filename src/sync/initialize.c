@@ -363,11 +363,12 @@ unlock_others(const Destination *destination, const List *locked)
 	locks_release(others);
 }
 
-/* DDL is held off when this is called, and allowed once the schema has been read. */
+/* The schema is frozen when this is called, and thawed once it has been read. */
 static LoadOutcome
-load_at_cut(Destination *destination, const LoadDuties *duties, Cut cut, bool is_resumed,
-			bool plans)
+load_at_cut(Destination *destination, const LoadDuties *duties, const List *ancestors,
+			bool is_resumed, bool plans)
 {
+	Cut cut = cut_take();
 	Subscription *subscription = destination->subscription;
 	List *all = subscription->articles;
 	List *relids;
@@ -379,7 +380,7 @@ load_at_cut(Destination *destination, const LoadDuties *duties, Cut cut, bool is
 	if (is_loader(duties) && !is_resumed)
 		announce_schema(destination, cut.lsn);
 	script = plans ? schema_script(subscription, remote_version(destination->remote)) : NULL;
-	locks_allow_ddl();
+	locks_thaw_schema(ancestors);
 
 	backup_await_cut(subscription, cut.lsn);
 
@@ -424,15 +425,16 @@ take_cut_and_load(Destination *destination, const LoadDuties *duties, bool plans
 	int64 stamp = destination->subscription->articles_stamp;
 	LoadOutcome outcome = LOAD_RETRY;
 	bool began = catalog_begin();
+	List *ancestors;
 
 	progress_set_phase("waiting for transactions that write the tables", "");
 	locks_await_writers(plans ? articles_tables(destination->subscription->articles)
 							  : unloaded_tables(destination));
-	locks_freeze_schema(destination->subscription);
+	ancestors = locks_freeze_schema(destination->subscription);
 
 	/* The writers of a table that has been added meanwhile have not been waited for. */
 	if (destination->subscription->articles_stamp <= stamp)
-		outcome = load_at_cut(destination, duties, cut_take(), is_resumed, plans);
+		outcome = load_at_cut(destination, duties, ancestors, is_resumed, plans);
 	catalog_end(began);
 	return outcome;
 }

@@ -184,15 +184,52 @@ locks_release(const List *relids)
 	perform(UNLOCK, relids);
 }
 
+static char *
+oids_to_text(const List *relids)
+{
+	StringInfo list = makeStringInfo();
+	ListCell *cell;
+
+	foreach(cell, relids)
+		append_item(list, ",", integer_to_text(lfirst_oid(cell)));
+	return psprintf("{%s}", list->data);
+}
+
 /*
- * Waits until no transaction has DDL to commit, and keeps it so until locks_allow_ddl().  Reads the
- * articles anew and locks their tables.
+ * Reading a table's definition locks its ancestors, and a TRUNCATE of one holds that while it waits
+ * for the table.  They are not kept for longer, as that would hold up new partitions.
  */
+static List *
+ancestors_of(const List *relids)
+{
+	Rows *rows = publisher_query("SELECT DISTINCT ancestor FROM pg_inherits,"
+								 " replicate.ancestors(inhparent) WHERE inhrelid = ANY ($1::oid[])",
+								 PARAMETERS(oids_to_text(relids)));
+	List *ancestors = NIL;
+
+	for (int row = 0; row < rows->count; row++)
+		ancestors = lappend_oid(ancestors, (Oid) rows_integer(rows, row, "ancestor"));
+	return ancestors;
+}
+
+/* Like locks_take(), for reading the tables' definitions. */
 void
+locks_take_with_ancestors(const List *relids)
+{
+	locks_take(list_concat(ancestors_of(relids), relids));
+}
+
+/*
+ * Waits until no transaction has DDL to commit, and keeps it so until locks_thaw_schema(), which
+ * takes the result.  Reads the articles anew and locks their tables.
+ */
+List *
 locks_freeze_schema(Subscription *subscription)
 {
 	for (;;)
 	{
+		List *tables;
+		List *ancestors;
 		Oid busy;
 
 		perform(HOLD_OFF_DDL, NIL);
@@ -201,16 +238,20 @@ locks_freeze_schema(Subscription *subscription)
 			publisher_query(
 				"SELECT * FROM replicate.articles_under($1::replicate.terms) ORDER BY id",
 				PARAMETERS(subscription->terms)));
-		busy = perform(TRY_LOCKING, articles_tables(subscription->articles));
+		tables = articles_tables(subscription->articles);
+		ancestors = ancestors_of(tables);
+		busy = perform(TRY_LOCKING, list_concat(tables, ancestors));
 		if (!OidIsValid(busy))
-			return;
-		locks_allow_ddl();
+			return ancestors;
+		perform(ALLOW_DDL, NIL);
 		perform(AWAIT_TABLE, list_make1_oid(busy));
 	}
 }
 
+/* The articles' tables stay locked. */
 void
-locks_allow_ddl(void)
+locks_thaw_schema(const List *ancestors)
 {
+	locks_release(ancestors);
 	perform(ALLOW_DDL, NIL);
 }

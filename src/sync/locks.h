@@ -13,8 +13,9 @@ extern void locks_await_writers(const List *relids);
 extern bool locks_find_writers(const List *relids);
 extern void locks_take(const List *relids);
 extern void locks_release(const List *relids);
-extern void locks_freeze_schema(Subscription *subscription);
-extern void locks_allow_ddl(void);
+extern void locks_take_with_ancestors(const List *relids);
+extern List *locks_freeze_schema(Subscription *subscription);
+extern void locks_thaw_schema(const List *ancestors);
 
 extern void locks_serve(Bytes *request, StringInfo reply);
 

@@ -204,6 +204,7 @@ refresh_in_transaction(Subscription *subscription)
 	Refresh refresh = {destination_connect(subscription)};
 	Destination *destination = refresh.destination;
 	TimestampTz as_of;
+	List *ancestors;
 	Rows *script;
 
 	position_claim(destination);
@@ -214,7 +215,7 @@ refresh_in_transaction(Subscription *subscription)
 	refresh.baseline = schema_baseline(destination);
 
 	progress_set_phase("reading the schema", "");
-	locks_freeze_schema(subscription);
+	ancestors = locks_freeze_schema(subscription);
 	as_of = GetCurrentTimestamp();
 	refresh.cut = cut_take();
 	script = publisher_query(
@@ -222,7 +223,7 @@ refresh_in_transaction(Subscription *subscription)
 		" FROM replicate.refresh_steps($1::replicate.terms, $2::int, $3::bool, $4::jsonb) ORDER BY ordinal",
 		PARAMETERS(subscription->terms, integer_to_text(remote_version(destination->remote)),
 				   subscription->replicates_ddl ? "t" : "f", refresh.baseline));
-	locks_allow_ddl();
+	locks_thaw_schema(ancestors);
 	lineage_begin_refresh(destination, refresh.cut.lsn);
 	transfer(&refresh, script);
 	exchange_end_refresh(destination);

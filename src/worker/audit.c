@@ -212,11 +212,9 @@ audit_table(void *argument)
 	Views views = {.destination = audit->reader};
 
 	error_context_stack = &place;
-	locks_take(list_make1_oid(table->relid));
-
 	/* DDL that came before our lock must be there, and the parents of a join filter must stay. */
-	if (audit->subscription->has_joins)
-		locks_take(join_tables(audit->subscription));
+	locks_take(lappend_oid(audit->subscription->has_joins ? join_tables(audit->subscription) : NIL,
+						   table->relid));
 	catch_up(audit, publisher_lsn(), table->relid);
 	destination_forget_targets(audit->reader, destination_route(audit->reader, table->relid));
 	require_target(audit, table->relid);
