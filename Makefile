@@ -30,7 +30,7 @@ SHLIB_LINK = -llz4 $(if $(filter linux,$(PORTNAME)),-Xlinker --version-script=$(
 PG_CONFIG ?= pg_config
 
 # These install what they need, so they must get by without PGXS.
-tasks = test demo bench lint format
+tasks = test demo bench soak fuzz sanitize lint format
 
 ifneq ($(filter-out $(tasks),$(or $(MAKECMDGOALS),all)),)
 PGXS := $(shell $(PG_CONFIG) --pgxs)

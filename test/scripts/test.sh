@@ -30,6 +30,15 @@ run_regress()
 	return 1
 }
 
+longest_first()
+{
+	local name
+	grep -v '^#' "$checkout/test/longest" | while read -r name; do
+		printf '%s\n' "$@" | grep -Fx "test/t/$name.pl" || true
+	done
+	printf '%s\n' "$@" | grep -vwFf "$checkout/test/longest" || true
+}
+
 # The modules of PostgreSQL 15 take TESTDIR; later ones, the other two.
 run_tap()
 {
@@ -52,6 +61,7 @@ for file in ${TESTS:-sql/*.sql test/t/*.pl}; do
 	esac
 done
 ((${#regress[@]} + ${#tap[@]})) || die "TESTS names no test."
+mapfile -t tap < <(longest_first "${tap[@]}" | grep .)
 
 want perl command -v prove
 want libipc-run-perl perl -MIPC::Run -e1

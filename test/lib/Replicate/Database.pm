@@ -8,6 +8,7 @@ use warnings FATAL => 'all';
 use Carp;
 use IPC::Run;
 use PostgreSQL::Test::Utils;
+use Replicate::Poller;
 use Replicate::Wait qw(wait_until);
 
 # A failed test must leave no client behind.
@@ -65,10 +66,12 @@ sub _psql
 sub wait_for
 {
 	my ($self, $query, $expected) = @_;
+	my $poller = Replicate::Poller->new($self, $query);
 	my $seen;
 
-	return wait_until(sub { "$query\nwhich last returned: $seen" },
-		sub { ($seen = $self->sql($query)) eq ($expected // 't') });
+	return wait_until(
+		sub { "$query\nwhich last returned: $seen" },
+		sub { ($seen = $poller->poll) eq ($expected // 't') });
 }
 
 # Runs a script in a session that stays open, to hold a transaction or a lock.
@@ -224,9 +227,11 @@ sub status
 sub wait_for_state
 {
 	my ($self, $state) = @_;
+	my $poller =
+	  Replicate::Poller->new($self, "SELECT state FROM replicate.status WHERE subscription = 's'");
 
 	return wait_until(sub { "state $state; the status is " . $self->status('*') },
-		sub { $self->status('state') eq $state });
+		sub { $poller->poll eq $state });
 }
 
 # The query for columns of this database's slot.

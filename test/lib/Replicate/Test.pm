@@ -8,6 +8,7 @@ use Exporter 'import';
 use PostgreSQL::Test::Cluster;
 use PostgreSQL::Test::Utils;
 use Replicate::Database;
+use Replicate::Template qw(init_from_template);
 use Replicate::Wait qw(wait_until);
 use Test::More;
 
@@ -32,7 +33,7 @@ sub start_subscriber
 	my ($name, @settings) = @_;
 	my $node = PostgreSQL::Test::Cluster->new($name // 'subscriber');
 
-	$node->init(extra => [ '--encoding=UTF8', '--no-locale' ]);
+	init_from_template($node);
 	$node->append_conf(
 		'postgresql.conf', join "\n",
 		'log_statement = none',

@@ -6,6 +6,7 @@ use warnings FATAL => 'all';
 
 use Carp;
 use Exporter 'import';
+use List::Util qw(min);
 use PostgreSQL::Test::Utils;
 use Time::HiRes qw(sleep);
 
@@ -16,12 +17,14 @@ sub wait_until
 {
 	my ($what, $condition) = @_;
 	my $deadline = time + $PostgreSQL::Test::Utils::timeout_default;
+	my $pause = 0.03;
 
 	while (time <= $deadline)
 	{
 		my $value = $condition->();
 		return $value if $value;
-		sleep 0.05;
+		sleep $pause;
+		$pause = min($pause * 1.5, 0.2);
 	}
 	confess 'timed out waiting for ' . (ref $what ? $what->() : $what);
 }
