@@ -40,7 +40,7 @@ claim_work_dir()
 
 	# Objects of a build in the checkout would be taken for ours.
 	tar -C "$checkout" -c --exclude='*.o' --exclude='*.bc' \
-		Makefile replicate.control src sql expected test docs |
+		Makefile replicate.control README.md CHANGELOG.md LICENSE src sql expected test docs |
 		tar -C "$work/source" -x --no-same-owner
 	chmod -R a+rX "$work/source"
 }
