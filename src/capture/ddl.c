@@ -124,7 +124,10 @@ describe_privileges(const GrantStmt *grant)
 	return text->len > 0 ? text->data : "ALL";
 }
 
-/* SET ... FROM CURRENT cannot be replayed, so the routine is defined anew. */
+/*
+ * SET ... FROM CURRENT cannot be replayed, nor can a policy's list of roles that subscribers may
+ * lack, so these objects are defined anew.
+ */
 static bool
 replaces_definition(const Node *tree)
 {
@@ -139,7 +142,8 @@ replaces_definition(const Node *tree)
 				((const VariableSetStmt *) action)->kind == VAR_SET_CURRENT)
 				return true;
 		}
-	return (IsA(tree, CreateTrigStmt) && ((const CreateTrigStmt *) tree)->replace) ||
+	return IsA(tree, AlterPolicyStmt) ||
+		   (IsA(tree, CreateTrigStmt) && ((const CreateTrigStmt *) tree)->replace) ||
 		   (IsA(tree, RuleStmt) && ((const RuleStmt *) tree)->replace) ||
 		   (IsA(tree, DefineStmt) && ((const DefineStmt *) tree)->replace);
 }

@@ -5,7 +5,7 @@
  * created or dropped is scripted from the catalogs, which gives exact names and leaves out what is
  * not published.  What is altered is replayed as text, under the session's settings.
  *
- * All but the last file run under the settings of ddl_record(), and write nothing.
+ * The files before that of the triggers run under the settings of ddl_record(), and write nothing.
  */
 
 CREATE FUNCTION replicate.is_recorded(publication int, key bigint) RETURNS boolean LANGUAGE sql STABLE
@@ -180,4 +180,6 @@ CREATE TYPE replicate.ddl_event AS (
     fragments jsonb,
     privileges text,            -- of a GRANT or REVOKE, as are the next two
     grant_option boolean,
-    grantees oid[]);
+    grantees oid[],
+    renamed_role oid,           -- of an ALTER ROLE, as is the next
+    former_name name);

@@ -28,7 +28,7 @@ BEGIN
         required || ARRAY(SELECT k FROM unnest(optional) k WHERE NOT unfit ? k::text), links);
     chosen := replicate.script_set(reached);
     objects := '{}';
-    FOREACH o IN ARRAY explored LOOP
+    FOREACH o IN ARRAY replicate.script_mark_policies(explored, '{}', publication) LOOP
         CONTINUE WHEN NOT chosen ? o.key::text OR o.refusal IS NOT NULL;
         o.needs := ARRAY(SELECT need FROM unnest(o.needs) need WHERE known ? need::text);
         o.parts := ARRAY(SELECT part FROM unnest(o.parts) part WHERE known ? part::text);
@@ -94,6 +94,9 @@ BEGIN
     objects := made || ARRAY(SELECT o FROM unnest(selection.objects) o WHERE o.key <> ALL (fresh));
     recorded := ARRAY(SELECT o.key FROM unnest(objects) o WHERE o.parent IS NULL);
     steps := ARRAY(
+        SELECT replicate.ddl_step(o.label, 'DROP POLICY IF EXISTS ' || o.identity, tables => tables)
+          FROM unnest(made) o WHERE o.kind = 'policy' AND e.replaces);
+    steps := steps || ARRAY(
         SELECT replicate.ddl_step(s.object, replicate.ddl_adapt(e, s.statement, made), s.role, s.schemas,
                                   tables, s.guard)
           FROM replicate.script_in_order(objects, '{}', server_version) s

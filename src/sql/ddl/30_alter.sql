@@ -424,7 +424,7 @@ RETURNS SETOF replicate.ddl_step LANGUAGE sql STABLE AS $$
                format(CASE e.tag WHEN 'GRANT' THEN 'GRANT %1$s ON %2$s %3$s TO %4$s%5$s'
                                  ELSE 'REVOKE %6$s%1$s ON %2$s %3$s FROM %4$s%7$s' END,
                       e.privileges, replicate.script_privilege_keyword(o.kind), o.identity,
-                      coalesce(nullif(grantee, 0)::regrole::text, 'PUBLIC'),
+                      replicate.script_grantee(grantee),
                       CASE WHEN e.grant_option THEN ' WITH GRANT OPTION' END,
                       CASE WHEN e.grant_option THEN 'GRANT OPTION FOR ' END,
                       CASE WHEN e.cascades THEN ' CASCADE' END),

@@ -11,6 +11,19 @@ CREATE TYPE replicate.ddl_effect AS (effect text, relid oid, article bigint, tar
 -- lacks holds on a subscriber that cannot take the rows of the named tables.
 CREATE TYPE replicate.ddl_requirement AS (what text, names text[], lacks text);
 
+-- A table that becomes a copy follows neither policies nor privileges from now on, so it keeps none.
+CREATE FUNCTION replicate.ddl_closing(e replicate.ddl_event, table_id oid, old jsonb)
+RETURNS SETOF replicate.ddl_step LANGUAGE sql STABLE AS $$
+    SELECT DISTINCT replicate.ddl_step(
+               'table ' || c.oid::regclass,
+               format('REVOKE ALL ON TABLE %s FROM %s CASCADE', c.oid::regclass, replicate.script_grantee(grantee)),
+               tolerated => replicate.absence_errors())
+      FROM pg_class c, LATERAL (SELECT relacl UNION ALL SELECT attacl FROM pg_attribute WHERE attrelid = c.oid) a,
+           aclexplode(nullif(a.relacl, '{}'))
+     WHERE c.oid = table_id AND grantee <> relowner
+       AND e.tag = 'ARTICLE' AND old = replicate.copy_layout(table_id, NULL, NULL)
+$$;
+
 CREATE FUNCTION replicate.ddl_copies(e replicate.ddl_event, server_version int,
     OUT steps replicate.ddl_step[], OUT recorded bigint[])
 LANGUAGE plpgsql STABLE AS $$
@@ -22,7 +35,8 @@ BEGIN
         creation := replicate.ddl_creation(
             e, replicate.copy_needs(copy.relid, copy.new, copy.old), '{}', server_version);
         recorded := recorded || creation.recorded;
-        steps := steps || creation.steps || ARRAY(
+        steps := steps || creation.steps
+            || ARRAY(SELECT s FROM replicate.ddl_closing(e, copy.relid, copy.old) s) || ARRAY(
             SELECT replicate.ddl_step(s.object, s.statement, s.role, s.schemas, replicate.anchors(
                        e.publication, ARRAY[replicate.script_key('pg_class', copy.relid)], e.joined), s.guard)
               FROM replicate.copy_steps(copy.relid, copy.old, copy.new, server_version) s
@@ -60,7 +74,9 @@ BEGIN
                        || ARRAY(SELECT s FROM replicate.ddl_part_drops(e) s)
                        || ARRAY(SELECT s FROM replicate.ddl_whole_drops(e) s);
     END IF;
-    IF e.grantees IS NOT NULL THEN
+    IF e.renamed_role IS NOT NULL THEN
+        steps := steps || ARRAY(SELECT s FROM replicate.ddl_role_rename(e) s);
+    ELSIF e.grantees IS NOT NULL THEN
         steps := steps || ARRAY(SELECT s FROM replicate.ddl_privileges(e, server_version) s);
     END IF;
     IF e.layouts IS NOT NULL THEN
@@ -98,7 +114,9 @@ BEGIN
                     WHEN relid IN (SELECT r.relid FROM unnest(reloaded) r) THEN 'reloads' ELSE 'alters' END,
                relid, id, target, join_needs
           FROM replicate.published WHERE publication_id = e.publication AND relid = ANY (e.tables);
-    IF e.tag IN ('ALTER TYPE', 'ALTER DOMAIN', 'ALTER SCHEMA', 'ALTER EXTENSION', 'REVOKE') THEN
+    IF e.tag IN ('ALTER TYPE', 'ALTER DOMAIN', 'ALTER SCHEMA', 'ALTER EXTENSION', 'ALTER OWNER',
+                 'ALTER ROLE', 'REVOKE')
+    THEN
         RETURN NEXT ('alters'::text, NULL::oid, NULL::bigint, NULL::text, NULL::oid[]);
     END IF;
 END

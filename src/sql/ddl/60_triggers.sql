@@ -205,6 +205,7 @@ BEGIN
     leaves_ddl := replicate.query_latest(
         'SELECT bool_or(NOT replicate_ddl) FROM replicate.publication_settings', '');
     PERFORM replicate.announce_ddl(leaves_ddl IS TRUE);
+    PERFORM replicate.follow_renamed_roles(false, commands.grantees);
     IF leaves_ddl IS NULL THEN
         RETURN;
     END IF;

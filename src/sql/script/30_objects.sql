@@ -16,7 +16,8 @@ CREATE TYPE replicate.script_object AS (
     refusal text,       -- why it cannot be scripted, as a sentence
     runs_as text,       -- the quoted role that must create it, as that may run its code
     needs bigint[],
-    parts bigint[]
+    parts bigint[],
+    unpublished oid[]   -- the tables that a policy reads, and whose rows subscribers do not get
 );
 
 /*

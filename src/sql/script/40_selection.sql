@@ -133,6 +133,30 @@ BEGIN
 END
 $$;
 
+-- Fills in "unpublished".  "tables" count as published, beside those of the publication.
+CREATE FUNCTION replicate.script_mark_policies(
+    objects replicate.script_object[], tables oid[], publication int)
+RETURNS replicate.script_object[] LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    marked replicate.script_object[] := '{}';
+    o replicate.script_object;
+BEGIN
+    FOREACH o IN ARRAY objects LOOP
+        IF o.kind = 'policy' THEN
+            o.unpublished := ARRAY(
+                SELECT DISTINCT id FROM unnest(o.needs) need, replicate.script_oid(need) id
+                 WHERE need <> o.parent AND replicate.is_table(need) AND NOT EXISTS (
+                     SELECT FROM replicate.descendants(ARRAY[id]) leaf
+                      WHERE leaf = ANY (tables) OR EXISTS (
+                          SELECT FROM replicate.publication_tables
+                           WHERE relid = leaf::regclass AND publication_id = publication)));
+        END IF;
+        marked := array_append(marked, o);
+    END LOOP;
+    RETURN marked;
+END
+$$;
+
 -- What a publication's copies need, and its articles that have no rows.
 CREATE FUNCTION replicate.script_further_roots(publication int, OUT required bigint[],
                                                OUT optional bigint[])
@@ -244,6 +268,7 @@ BEGIN
         roots := roots || ARRAY(SELECT k FROM unnest(casts) k WHERE NOT unfit ? k::text);
         chosen := replicate.script_set(replicate.script_reach(roots, links));
     END IF;
-    RETURN ARRAY(SELECT o FROM unnest(objects) o WHERE chosen ? o.key::text);
+    RETURN replicate.script_mark_policies(
+        ARRAY(SELECT o FROM unnest(objects) o WHERE chosen ? o.key::text), tables, publication);
 END
 $$;

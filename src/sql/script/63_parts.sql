@@ -105,11 +105,19 @@ RETURN (SELECT ARRAY[rtrim(pg_get_ruledef(id), ';'),
                                 replicate.script_firing_mode(ev_enabled), rulename) END]
         FROM pg_catalog.pg_rewrite WHERE oid = id);
 
+-- An unpublished table is empty there, which could let every row pass, so none does until it is filled.
+CREATE FUNCTION replicate.script_policy_condition(condition pg_node_tree, relation oid, unpublished oid[])
+RETURNS text LANGUAGE sql STABLE
+RETURN '(' || pg_get_expr(condition, relation) || ')' || concat((
+    SELECT string_agg(format(' AND EXISTS (SELECT FROM %s)', t::regclass), '' ORDER BY t)
+    FROM unnest(unpublished) t));
+
 /*
- * A policy applies to those of its roles that the subscriber has.  If it has
- * none the policy is left out, since an empty list would mean everybody.
+ * A missing role must open nothing, although its members may be there, or it may be created later.  So
+ * a permissive policy applies to those of its roles that the subscriber has, and is left out if it has
+ * none.  A restrictive one applies to everybody unless it has them all.
  */
-CREATE FUNCTION replicate.script_policy(id oid, comment text) RETURNS text[]
+CREATE FUNCTION replicate.script_policy(id oid, unpublished oid[], comment text) RETURNS text[]
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
     pol pg_policy;
@@ -122,14 +130,16 @@ BEGIN
                    CASE WHEN pol.polpermissive THEN 'PERMISSIVE' ELSE 'RESTRICTIVE' END,
                    CASE pol.polcmd WHEN 'r' THEN 'SELECT' WHEN 'a' THEN 'INSERT'
                                    WHEN 'w' THEN 'UPDATE' WHEN 'd' THEN 'DELETE' ELSE 'ALL' END);
-    tail := concat(' USING (' || pg_get_expr(pol.polqual, pol.polrelid) || ')',
-                   ' WITH CHECK (' || pg_get_expr(pol.polwithcheck, pol.polrelid) || ')');
+    tail := concat(
+        ' USING (' || replicate.script_policy_condition(pol.polqual, pol.polrelid, unpublished) || ')',
+        ' WITH CHECK (' || replicate.script_policy_condition(pol.polwithcheck, pol.polrelid, unpublished) || ')');
     IF pol.polroles = '{0}' THEN
         RETURN ARRAY[head || 'PUBLIC' || tail, comment];
     END IF;
 
-    roles := format('(SELECT string_agg(to_regrole(r)::text, '', '') FROM unnest(%L::text[]) r)',
-                    pol.polroles::regrole[]);
+    roles := format('(SELECT CASE WHEN %L OR count(r) = count(*) THEN string_agg(r::text, '', '') '
+                    'ELSE ''PUBLIC'' END FROM unnest(%L::text[]) name, to_regrole(name) r)',
+                    pol.polpermissive, pol.polroles::regrole[]);
     RETURN ARRAY[replicate.script_block(format(
         'IF %1$s IS NOT NULL THEN EXECUTE %2$L || %1$s || %3$L; %4$s END IF;',
         roles, head, tail, replicate.script_execute(ARRAY[comment])))];

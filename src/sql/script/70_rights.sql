@@ -93,38 +93,55 @@ BEGIN
 END
 $$;
 
--- Turns the default privileges into the actual ones.  The owner becomes the grantor of all.
-CREATE FUNCTION replicate.script_acl(target text, column_name name, defaults aclitem[],
+CREATE FUNCTION replicate.script_grantee(grantee oid) RETURNS text
+LANGUAGE sql STABLE
+RETURN coalesce(nullif(grantee, 0)::regrole::text, 'PUBLIC');
+
+/*
+ * A privilege that a role has passed on is granted by that role, or a later REVOKE would miss it.  It
+ * is left out if that cannot be done.
+ */
+CREATE FUNCTION replicate.script_grant(statement text, grantee oid, passed_on_by oid) RETURNS text
+LANGUAGE sql STABLE
+RETURN CASE
+    WHEN passed_on_by IS NOT NULL THEN replicate.script_block(format(
+        'DECLARE saved text := current_setting(''role''); BEGIN IF to_regrole(%1$L) IS NOT NULL THEN '
+        'SET LOCAL ROLE %1$s; EXECUTE %2$L; PERFORM set_config(''role'', saved, true); END IF; '
+        'EXCEPTION WHEN insufficient_privilege OR undefined_object THEN NULL; END;',
+        passed_on_by::regrole, statement))
+    WHEN grantee = 0 THEN statement
+    ELSE replicate.script_block(format('IF to_regrole(%L) IS NOT NULL THEN %s; END IF;',
+                                       grantee::regrole, statement))
+END;
+
+-- Turns the default privileges into the actual ones.
+CREATE FUNCTION replicate.script_acl(target text, column_name name, owner oid, defaults aclitem[],
                                      actual aclitem[], server_version int) RETURNS text[]
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
     RETURN ARRAY(
         WITH entry AS (
-            SELECT e.grantee, e.privilege_type, bool_or(e.is_grantable) AS grantable,
+            SELECT e.grantor, e.grantee, e.privilege_type, bool_or(e.is_grantable) AS grantable,
                    bool_or(a.is_default) AS by_default, bool_or(NOT a.is_default) AS held,
                    min(e.ordinality) AS n
             FROM (VALUES (true, defaults), (false, nullif(actual, '{}'))) a (is_default, acl),
                  aclexplode(a.acl) WITH ORDINALITY e
             WHERE e.privilege_type <> 'MAINTAIN' OR server_version >= 170000
-            GROUP BY e.grantee, e.privilege_type),
+            GROUP BY e.grantor, e.grantee, e.privilege_type),
         change AS (
-            SELECT grantee, held, min(n) AS n,
+            SELECT grantor, grantee, held, min(n) AS n,
                    format(CASE WHEN held THEN 'GRANT %s ON %s TO %s%s'
                                ELSE 'REVOKE %s ON %s FROM %s%s' END,
                           string_agg(concat(privilege_type,
                                             ' (' || quote_ident(column_name) || ')'),
                                      ', ' ORDER BY n),
-                          target, coalesce(nullif(grantee, 0)::regrole::text, 'PUBLIC'),
+                          target, replicate.script_grantee(grantee),
                           CASE WHEN grantable THEN ' WITH GRANT OPTION' END) AS statement
             FROM entry
             WHERE held <> by_default OR grantable
-            GROUP BY grantee, held, grantable)
-        SELECT CASE WHEN grantee = 0 THEN statement
-                    ELSE replicate.script_block(format(
-                        'IF to_regrole(%L) IS NOT NULL THEN %s; END IF;',
-                        grantee::regrole, statement))
-               END
-        FROM change ORDER BY held, n);
+            GROUP BY grantor, grantee, held, grantable)
+        SELECT replicate.script_grant(statement, grantee, nullif(grantor, owner))
+        FROM change ORDER BY held, grantor <> owner, n);
 END
 $$;
 
@@ -144,7 +161,7 @@ DECLARE
     col record;
 BEGIN
     IF o.acl IS NOT NULL THEN
-        statements := replicate.script_acl(target, NULL, acldefault(code, o.owner), o.acl,
+        statements := replicate.script_acl(target, NULL, o.owner, acldefault(code, o.owner), o.acl,
                                            server_version);
     END IF;
     IF keyword = 'TABLE' THEN
@@ -153,7 +170,7 @@ BEGIN
             WHERE attrelid = o.id AND attacl IS NOT NULL AND NOT attisdropped ORDER BY attnum
         LOOP
             statements := statements
-                || replicate.script_acl(target, col.attname, NULL, col.attacl, server_version);
+                || replicate.script_acl(target, col.attname, o.owner, NULL, col.attacl, server_version);
         END LOOP;
     END IF;
     RETURN statements;

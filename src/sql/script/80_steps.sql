@@ -73,7 +73,7 @@ DECLARE
     comment text := replicate.script_comment(o.key, o.kind, o.identity);
 BEGIN
     IF o.kind = 'policy' THEN
-        creating := replicate.script_policy(o.id, comment);
+        creating := replicate.script_policy(o.id, o.unpublished, comment);
         RETURN;
     END IF;
 
