@@ -23,6 +23,7 @@
 #include "capture/call.h"
 #include "capture/ddl.h"
 #include "capture/marks.h"
+#include "capture/roles.h"
 #include "catalog/query.h"
 #include "compat.h"
 #include "worker/hooks.h"
@@ -230,6 +231,7 @@ on_utility(PlannedStmt *plan, const char *query, bool read_only_tree, ProcessUti
 	PlannedStmt *to_run = plan;
 	volatile bool succeeded = false;
 	RangeVar *unannounced = ddl_unannounced(plan->utilityStmt);
+	char *dependents = roles_describe(plan->utilityStmt);
 	DdlStatement *ddl;
 	List *call_publications;
 
@@ -252,6 +254,8 @@ on_utility(PlannedStmt *plan, const char *query, bool read_only_tree, ProcessUti
 	PG_END_TRY();
 	if (unannounced != NULL)
 		ddl_announce(unannounced);
+	if (dependents != NULL)
+		roles_announce(plan->utilityStmt, dependents);
 }
 
 void
