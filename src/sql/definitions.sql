@@ -12,6 +12,8 @@ ALTER TABLE replicate.dormant_definitions ENABLE ROW LEVEL SECURITY;
 -- Row security does not hold for views, so these leave the passwords out.
 CREATE VIEW replicate.dormant_publications AS
 SELECT definition #>> '{publication, publication}' AS publication FROM replicate.dormant_definitions;
+COMMENT ON VIEW replicate.dormant_publications IS
+    'The publications that await adopt() after a dump or an upgrade. Deleting one discards it.';
 
 CREATE VIEW replicate.dormant_subscriptions AS
 SELECT s - 'dsn' AS fields, replicate.redact(s ->> 'dsn') AS dsn
