@@ -8,6 +8,7 @@ VPATH = $(top)
 
 OBJS = $(patsubst $(top)%.c,%.o,$(wildcard $(top)src/*.c $(top)src/*/*.c))
 DATA_built = replicate--$(version).sql
+DATA = $(patsubst $(top)%,%,$(wildcard $(top)src/sql/upgrade/*.sql))
 
 # The extension script, in the order in which it is joined.
 in_folder = $(sort $(patsubst $(top)src/sql/%,%,$(wildcard $(top)src/sql/$(1)/*.sql)))
