@@ -30,6 +30,7 @@
 #include "worker/outlet.h"
 #include "worker/process.h"
 #include "worker/registry.h"
+#include "worker/upgrade.h"
 
 #define REPLY_SIZE (4 * 1024 * 1024)
 #define BOUND_INTERVAL_MS 1000
@@ -73,6 +74,7 @@ outlet_serve_begin(Bytes *request, StringInfo reply)
 		elog(ERROR, "this session is capturing already");
 	registry_require();
 	registry_attach_as_capture();
+	upgrade_admit_session();
 	my_worker->has_news = true;
 
 	replorigin_session_origin = DoNotReplicateId;

@@ -23,6 +23,7 @@
 #include "task.h"
 #include "wait_event.h"
 #include "worker/process.h"
+#include "worker/upgrade.h"
 
 static const Setting worker_settings[] = {
 	{"default_transaction_isolation", "read committed"},
@@ -125,6 +126,11 @@ process_run(Datum argument, void (*work)(void), void (*on_error)(ErrorData *))
 	if (!registry_attach(DatumGetInt32(argument), launch))
 		return;
 	process_connect(my_worker->key.database);
+
+	/* The update that ends the difference asks for a manager again. */
+	while (!upgrade_admits_worker())
+		if (!registry_take_news(true))
+			return;
 	process_guard(work, on_error);
 }
 
