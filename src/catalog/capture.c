@@ -136,18 +136,32 @@ load_state(void)
 						 PARAMETERS(integer_to_text(current_publisher)));
 }
 
+/* It does not hold for a queue that has lost its last rows. */
 XLogRecPtr
 capture_load_watermark(void)
 {
-	return rows_lsn(load_state(), 0, "watermark");
+	Rows *rows =
+		catalog_query("SELECT watermark FROM replicate.capture_state WHERE publisher = $1::int"
+					  " AND (replicate.queue_head(publisher) < watermark_head) IS NOT TRUE",
+					  PARAMETERS(integer_to_text(current_publisher)));
+
+	return rows->count > 0 ? rows_lsn(rows, 0, "watermark") : InvalidXLogRecPtr;
+}
+
+/* head is that of this database's queue, and invalid if a distributor has the queue. */
+void
+capture_store_extent(XLogRecPtr watermark, XLogRecPtr head)
+{
+	catalog_query(
+		"UPDATE replicate.capture_state SET watermark = $1::pg_lsn, watermark_head = $2::pg_lsn"
+		" WHERE publisher = $3::int",
+		PARAMETERS(lsn_to_text(watermark), lsn_to_text(head), integer_to_text(current_publisher)));
 }
 
 void
 capture_store_watermark(XLogRecPtr lsn)
 {
-	catalog_query(
-		"UPDATE replicate.capture_state SET watermark = $1::pg_lsn WHERE publisher = $2::int",
-		PARAMETERS(lsn_to_text(lsn), integer_to_text(current_publisher)));
+	capture_store_extent(lsn, InvalidXLogRecPtr);
 }
 
 /* Returns why capture last had to begin anew, or NULL. */

@@ -13,6 +13,7 @@ extern List *capture_load_publications(void);
 extern List *capture_articles_of(Oid relid, bool only_captured);
 extern List *capture_executing_publications(Oid procedure);
 extern XLogRecPtr capture_load_watermark(void);
+extern void capture_store_extent(XLogRecPtr watermark, XLogRecPtr head);
 extern void capture_store_watermark(XLogRecPtr lsn);
 extern char *capture_load_gap(void);
 extern void capture_store_gap(const char *cause);

@@ -23,6 +23,8 @@ CREATE TABLE replicate.capture_state (
     publisher int PRIMARY KEY DEFAULT 0,
     -- Every commit up to here, or up to the queue's head if that is later, has been queued.
     watermark  pg_lsn,
+    -- The queue's head at that time.  A queue that ends before it has lost rows.
+    watermark_head pg_lsn,
     last_gap   text,
     gap_lsn    pg_lsn,
     gap_at     timestamptz,
