@@ -108,7 +108,7 @@ LANGUAGE sql STABLE STRICT SET search_path = pg_catalog, pg_temp AS $$
 $$;
 
 CREATE FUNCTION replicate.filtered_columns(filter text) RETURNS int2[] LANGUAGE sql IMMUTABLE STRICT
-    RETURN ARRAY(SELECT DISTINCT m[1]::int2 FROM regexp_matches(filter, ':varattno (\d+)', 'g') m);
+    RETURN ARRAY(SELECT DISTINCT m[1]::int2 FROM regexp_matches(filter, E':varattno (\\d+)', 'g') m);
 
 -- What a filter uses that is not built in.  The server knows of no dependency on these.
 CREATE FUNCTION replicate.filter_objects(filter text) RETURNS TABLE (class regclass, id oid)

@@ -55,7 +55,7 @@ CREATE FUNCTION replicate.unless_gone(statement text) RETURNS text LANGUAGE sql 
 
 -- The same for what is created.  An index of a partitioned table reaches the partitions that are attached.
 CREATE FUNCTION replicate.unless_there(object text, statement text) RETURNS text LANGUAGE sql STABLE
-    RETURN replicate.tolerating(regexp_replace(statement, '^(CREATE (UNIQUE )?INDEX .*?) ON ONLY ', '\1 ON '),
+    RETURN replicate.tolerating(regexp_replace(statement, '^(CREATE (UNIQUE )?INDEX .*?) ON ONLY ', E'\\1 ON '),
         CASE WHEN object LIKE 'partition %' THEN 'wrong_object_type'
              ELSE 'duplicate_table OR duplicate_object OR invalid_table_definition' END);
 

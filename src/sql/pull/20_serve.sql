@@ -144,7 +144,7 @@ CREATE FUNCTION replicate.may_tell(role oid, code text, message text) RETURNS bo
 RETURN replicate.is_superuser(role)
     OR message !~ 'the row filter of table|^(validation|capture) fails'
        AND (left(coalesce(code, '55'), 2) IN ('08', '0A', '25', '28', '2F', '42', '53', '55', '57', '72')
-            OR message ~ '^(error|conflict|could not)\M.* on the subscriber: ');
+            OR message ~ E'^(error|conflict|could not)\\M.* on the subscriber: ');
 
 CREATE FUNCTION replicate.withheld_error(code text) RETURNS jsonb LANGUAGE sql IMMUTABLE
 RETURN jsonb_build_object(
