@@ -29,6 +29,7 @@ PG_MODULE_MAGIC;
 static int queue_history_size_mb = 256;
 static int max_queue_size_mb = 0;
 static int conflict_retention_minutes = 30 * 24 * 60;
+static char *library_version;
 
 extern PGDLLEXPORT void _PG_init(void);
 
@@ -58,6 +59,9 @@ _PG_init(void)
 							"Beyond that they share at most so many processes.", &dedicated_agents,
 							dedicated_agents, 0, MOST_SUBSCRIPTIONS, PGC_SIGHUP, 0, NULL, NULL,
 							NULL);
+	DefineCustomStringVariable("replicate.library_version", "Shows the version of the library.",
+							   NULL, &library_version, LIBRARY_VERSION, PGC_INTERNAL,
+							   GUC_NO_SHOW_ALL | GUC_DISALLOW_IN_FILE, NULL, NULL, NULL);
 	if (process_shared_preload_libraries_in_progress)
 		DefineCustomIntVariable("replicate.max_subscriptions",
 								"Sets how many subscriptions the server can run.", NULL,

@@ -1,10 +1,19 @@
 -- How capture and delivery are doing.
 
+-- Has a row while the workers wait for an update to be finished: see worker/upgrade.c.
+CREATE VIEW replicate.version_fault AS
+SELECT format('the extension has version %s, but its library has version %s', extversion, library) AS problem,
+       'After installing a new version, restart the server and run ALTER EXTENSION replicate UPDATE.' AS advice
+  FROM pg_catalog.pg_extension, pg_catalog.current_setting('replicate.library_version', true) library
+ WHERE extname = 'replicate' AND extversion <> library LIMIT 1;
+
 -- Has a row if no worker of this server may deliver anything.
 CREATE VIEW replicate.server_fault AS
 SELECT 'replicate is not in shared_preload_libraries' AS problem,
        'Add replicate to shared_preload_libraries and restart the server.' AS advice, NULL AS command
  WHERE NOT replicate.is_preloaded()
+UNION ALL
+SELECT problem, advice, NULL FROM replicate.version_fault
 UNION ALL
 SELECT 'this server is a copy of the publisher, or the publisher has moved',
        'Only one of them can be the publisher. Is it to be this one from now on?', 'SELECT replicate.adopt();'
@@ -22,16 +31,17 @@ CREATE VIEW replicate.capture_health AS
 SELECT s.publisher,
        CASE WHEN paused THEN 'paused'
             WHEN s.publisher = 0 AND NOT needs_slot THEN 'idle'
-            WHEN NOT replicate.is_preloaded() THEN 'stopped'
+            WHEN NOT replicate.is_preloaded() OR v.problem IS NOT NULL THEN 'stopped'
             WHEN coalesce(s.last_error, t.problem, absence) IS NOT NULL THEN 'retrying'
             WHEN w.pid IS NULL OR w.caught_up_at IS NULL THEN 'starting'
             ELSE 'capturing' END AS state,
        greatest(w.lsn, s.watermark) AS captured_lsn,
        CASE WHEN w.is_behind THEN w.caught_up_at END AS behind_since,
-       coalesce(absence, s.last_error, t.problem) AS last_error,
-       CASE WHEN absence IS NULL THEN coalesce(s.hint, t.hint)
+       coalesce(v.problem, absence, s.last_error, t.problem) AS last_error,
+       CASE WHEN absence IS NULL OR v.problem IS NOT NULL THEN coalesce(v.advice, s.hint, t.hint)
             ELSE 'WAL is kept for it. If it is gone for good, run: SELECT replicate.drop_distributor();' END AS hint
-  FROM (SELECT * FROM replicate.capture_settings, replicate.duties LIMIT 1) c, replicate.capture_state s,
+  FROM (SELECT * FROM replicate.capture_settings, replicate.duties LIMIT 1) c
+  LEFT JOIN replicate.version_fault v ON true, replicate.capture_state s,
        replicate.worker_report(0, s.publisher) w LEFT JOIN replicate.worker_troubles t USING (trouble),
        LATERAL (SELECT CASE WHEN s.publisher = 0 AND w.pid IS NULL AND NOT paused
                             THEN 'the distributor is not connected: ' || distributor END) a(absence);

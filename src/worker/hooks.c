@@ -27,6 +27,7 @@
 #include "catalog/query.h"
 #include "compat.h"
 #include "worker/hooks.h"
+#include "worker/upgrade.h"
 
 /* All of these are reset when the transaction ends. */
 static List *restarts = NIL;
@@ -182,6 +183,13 @@ drops_extension(const Node *statement)
 		   list_member(drop->objects, makeString(EXTENSION_NAME));
 }
 
+static bool
+updates_extension(const Node *statement)
+{
+	return IsA(statement, AlterExtensionStmt) &&
+		   strcmp(((const AlterExtensionStmt *) statement)->extname, EXTENSION_NAME) == 0;
+}
+
 /* Returns the database that a statement needs to itself, if the user may use it so. */
 static Oid
 database_needed_alone(const Node *statement)
@@ -219,6 +227,12 @@ prepare_workers_for(const Node *statement)
 	Oid database =
 		drops_extension(statement) && superuser() ? MyDatabaseId : database_needed_alone(statement);
 
+	if (updates_extension(statement) && superuser())
+	{
+		upgrade_close_gate();
+		hooks_restart_at_commit(WORKER_MANAGER, 0);
+		database = MyDatabaseId;
+	}
 	if (OidIsValid(database))
 		stop_until_end_of_transaction(database);
 }
