@@ -177,6 +177,11 @@ describe_tree(StringInfo facts, const Node *tree, const char *query, int start, 
 		add_flag(facts, "grant_option", ((const GrantStmt *) tree)->grant_option);
 		add_flag(facts, "cascades", ((const GrantStmt *) tree)->behavior == DROP_CASCADE);
 	}
+	else if (IsA(tree, RenameStmt) && ((const RenameStmt *) tree)->renameType == OBJECT_POLICY)
+	{
+		appendStringInfoString(facts, ", \"former_name\": ");
+		escape_json(facts, ((const RenameStmt *) tree)->subname);
+	}
 	else if (IsA(tree, DropStmt))
 		add_flag(facts, "cascades", ((const DropStmt *) tree)->behavior == DROP_CASCADE);
 	else

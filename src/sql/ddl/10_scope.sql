@@ -5,7 +5,7 @@
  * created or dropped is scripted from the catalogs, which gives exact names and leaves out what is
  * not published.  What is altered is replayed as text, under the session's settings.
  *
- * The files before that of the triggers run under the settings of ddl_record(), and write nothing.
+ * What ddl_record() calls runs under its settings, and writes nothing.
  */
 
 CREATE FUNCTION replicate.is_recorded(publication int, key bigint) RETURNS boolean LANGUAGE sql STABLE
@@ -181,5 +181,5 @@ CREATE TYPE replicate.ddl_event AS (
     privileges text,            -- of a GRANT or REVOKE, as are the next two
     grant_option boolean,
     grantees oid[],
-    renamed_role oid,           -- of an ALTER ROLE, as is the next
-    former_name name);
+    renamed_role oid,           -- of an ALTER ROLE
+    former_name name);          -- of a role or a policy

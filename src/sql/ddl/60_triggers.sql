@@ -45,6 +45,8 @@ BEGIN
     END IF;
     PERFORM replicate.record_objects(
         publication, ARRAY(SELECT jsonb_array_elements_text(plan -> 'recorded')::bigint));
+    PERFORM replicate.note_withdrawals(publication, event)
+      WHERE event ->> 'tag' ~ '^REVOKE| POLICY$' OR event -> 'dropped' @> '[{"object_type": "policy"}]';
     IF (SELECT kind = 'snapshot' FROM replicate.publication_settings WHERE id = publication) THEN
         RETURN;
     END IF;
@@ -121,6 +123,8 @@ BEGIN
     DELETE FROM replicate.article_layouts WHERE relid = ANY (tables);
     DELETE FROM replicate.publication_objects o USING replicate.ddl_dropped(dropped) d
      WHERE (o.objid, o.classid, 0) = (d.objid, d.classid, d.objsubid);
+    DELETE FROM replicate.withdrawals WHERE key = ANY (ARRAY(
+        SELECT replicate.script_key(classid, objid) FROM replicate.ddl_dropped(dropped) WHERE objsubid = 0));
 END
 $$;
 

@@ -42,23 +42,27 @@ CREATE FUNCTION replicate.script_rank(kind text) RETURNS int
 LANGUAGE sql IMMUTABLE
 RETURN array_position(replicate.script_kinds(), kind);
 
+CREATE FUNCTION replicate.script_column_prefix(class regclass) RETURNS text
+LANGUAGE sql IMMUTABLE
+RETURN CASE class
+    WHEN 'pg_class'::regclass THEN 'rel' WHEN 'pg_type'::regclass THEN 'typ'
+    WHEN 'pg_proc'::regclass THEN 'pro' WHEN 'pg_namespace'::regclass THEN 'nsp'
+    WHEN 'pg_extension'::regclass THEN 'ext' WHEN 'pg_operator'::regclass THEN 'opr'
+    WHEN 'pg_collation'::regclass THEN 'coll' WHEN 'pg_ts_dict'::regclass THEN 'dict'
+    WHEN 'pg_ts_config'::regclass THEN 'cfg' END;
+
 /*
- * A condition that holds on a subscriber that lacks the object.  It reads the
- * catalogs, since to_regclass() and its kin can raise errors, as for a schema
- * that the role may not use.
+ * The catalog and WHERE clause that find the object on a subscriber.  to_regclass()
+ * and its kin can raise errors, as for a schema that the role may not use.
  */
-CREATE FUNCTION replicate.script_missing(key bigint) RETURNS text
+CREATE FUNCTION replicate.script_lookup(key bigint) RETURNS text
 LANGUAGE plpgsql STABLE SET quote_all_identifiers = off AS $$
 DECLARE
     class regclass := replicate.script_class(key);
     id oid := replicate.script_oid(key);
     address record := pg_identify_object_as_address(class, id, 0);
     names text[] := address.object_names;
-    prefix text := CASE class::text
-        WHEN 'pg_class' THEN 'rel' WHEN 'pg_type' THEN 'typ' WHEN 'pg_proc' THEN 'pro'
-        WHEN 'pg_namespace' THEN 'nsp' WHEN 'pg_extension' THEN 'ext'
-        WHEN 'pg_operator' THEN 'opr' WHEN 'pg_collation' THEN 'coll'
-        WHEN 'pg_ts_dict' THEN 'dict' WHEN 'pg_ts_config' THEN 'cfg' END;
+    prefix text := replicate.script_column_prefix(class);
     tests text[];
 BEGIN
     IF prefix = 'typ' THEN
@@ -78,9 +82,14 @@ BEGIN
             '(pg_identify_object_as_address(tableoid, oid, 0)).object_args = %L',
             address.object_args);
     END IF;
-    RETURN format('NOT EXISTS (SELECT FROM %s WHERE %s)', class, array_to_string(tests, ' AND '));
+    RETURN format('%s WHERE %s', class, array_to_string(tests, ' AND '));
 END
 $$;
+
+-- A condition that holds on a subscriber that lacks the object.
+CREATE FUNCTION replicate.script_missing(key bigint) RETURNS text
+LANGUAGE sql STABLE
+RETURN format('NOT EXISTS (SELECT FROM %s)', replicate.script_lookup(key));
 
 -- A key on a partitioned table may exist already although a partition is new.
 CREATE FUNCTION replicate.script_foreign_key_guard(id oid) RETURNS text

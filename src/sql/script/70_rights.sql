@@ -149,14 +149,20 @@ CREATE FUNCTION replicate.script_privilege_keyword(kind text) RETURNS text
 LANGUAGE sql IMMUTABLE
 RETURN CASE WHEN kind IN ('view', 'materialized view') THEN 'TABLE' ELSE replicate.script_keyword(kind) END;
 
+-- As acldefault() takes it.
+CREATE FUNCTION replicate.script_acl_code(kind text) RETURNS text
+LANGUAGE sql IMMUTABLE
+RETURN CASE replicate.script_privilege_keyword(kind)
+    WHEN 'TABLE' THEN 'r' WHEN 'SEQUENCE' THEN 's' WHEN 'TYPE' THEN 'T'
+    WHEN 'ROUTINE' THEN 'f' WHEN 'SCHEMA' THEN 'n' END;
+
 CREATE FUNCTION replicate.script_privileges(o replicate.script_object, server_version int)
 RETURNS text[]
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
     keyword text := replicate.script_privilege_keyword(o.kind);
     target text := keyword || ' ' || o.identity;
-    code "char" := CASE keyword WHEN 'TABLE' THEN 'r' WHEN 'SEQUENCE' THEN 's' WHEN 'TYPE' THEN 'T'
-                                WHEN 'ROUTINE' THEN 'f' WHEN 'SCHEMA' THEN 'n' END;
+    code "char" := replicate.script_acl_code(o.kind);
     statements text[];
     col record;
 BEGIN
