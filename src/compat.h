@@ -19,6 +19,8 @@
 #define owns_database(oid) object_ownercheck(DatabaseRelationId, oid, GetUserId())
 #define slot_is_invalidated(slot) ((slot)->data.invalidated != RS_INVAL_NONE)
 #else
+#define ExecuteTruncateGuts(relations, relids, logged, behavior, restarts, as_owner) \
+	ExecuteTruncateGuts(relations, relids, logged, behavior, restarts)
 #define owns_database(oid) pg_database_ownercheck(oid, GetUserId())
 #define slot_is_invalidated(slot) XLogRecPtrIsInvalid((slot)->data.restart_lsn)
 #endif
