@@ -28,10 +28,13 @@ PG_CPPFLAGS = -I$(top)src -I$(libpq_srcdir)
 SHLIB_LINK_INTERNAL = $(libpq)
 SHLIB_LINK = -llz4 $(if $(filter linux,$(PORTNAME)),-Xlinker --version-script=$(top)src/exports.map)
 
+# Nothing here is worth inlining into a query, and bitcode would double the time of a build.
+override with_llvm = no
+
 PG_CONFIG ?= pg_config
 
 # These install what they need, so they must get by without PGXS.
-tasks = test demo bench soak fuzz sanitize lint format
+tasks = test demo bench soak fuzz sanitize lint format dist deb distcheck
 
 ifneq ($(filter-out $(tasks),$(or $(MAKECMDGOALS),all)),)
 PGXS := $(shell $(PG_CONFIG) --pgxs)

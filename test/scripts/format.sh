@@ -8,5 +8,5 @@ want perltidy command -v perltidy
 install_missing
 
 cd "$checkout" || exit
-clang-format -i src/*.[ch] src/*/*.[ch]
-perltidy -b -bext=/ test/lib/*/*.pm test/t/*.pl
+sources '*.[ch]' | xargs clang-format -i
+sources '*.p[lm]' | xargs perltidy -b -bext=/

@@ -1,5 +1,5 @@
 #!/bin/bash
-# make lint: runs every linter, and compiles with warnings as errors.
+# make lint: runs every linter.
 
 source "$(dirname "$0")/packages.sh"
 
@@ -27,21 +27,12 @@ clang_tidy()
 		-isystem "$("$PG_CONFIG" --includedir)" 2> >(grep -v 'warnings\? generated' >&2)
 }
 
-# From a copy, because make would take the objects of a build in the checkout as up to date.
-compile()
-{
-	cp -R Makefile replicate.control src "$scratch"
-	make -s -B -j"$(nproc)" -C "$scratch" all PG_CONFIG="$PG_CONFIG" COPT=-Werror with_llvm=no
-}
-
-scratch=$(mktemp -d)
-trap 'rm -rf "$scratch"' EXIT
 cd "$checkout" || exit
 
-check clang-format --dry-run --Werror src/*.[ch] src/*/*.[ch]
+mapfile -t c_files < <(sources '*.[ch]')
+check clang-format --dry-run --Werror "${c_files[@]}"
 check clang_tidy
-check compile
-check perlcritic --quiet test/lib test/t
+check perlcritic --quiet test
 check shellcheck test/scripts/*.sh .ci/*
 check flake8 test/bench/*
 

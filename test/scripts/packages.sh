@@ -14,6 +14,35 @@ die()
 	exit 1
 }
 
+extension_version()
+{
+	sed -n "s/^default_version = '\(.*\)'/\1/p" "$checkout/replicate.control"
+}
+
+checksum()
+{
+	cksum <<<"$*" | cut -d' ' -f1
+}
+
+default_work_dir()
+{
+	echo "/tmp/replicate-$EUID-$(checksum "$checkout")"
+}
+
+# copy_source FOLDER: copies the project, without what a build in the checkout has left.
+copy_source()
+{
+	tar -C "$checkout" -c --exclude='*.o' --exclude='*.bc' --exclude=__pycache__ \
+		Makefile replicate.control README.md CHANGELOG.md LICENSE src sql expected test docs |
+		tar -C "$1" -x --no-same-owner
+}
+
+# sources PATTERN: the files of src/ and test/ with such a name, from the checkout.
+sources()
+{
+	find src test -name "$1" | sort
+}
+
 as_root()
 {
 	if ((EUID == 0)); then "$@"; else sudo "$@"; fi
@@ -61,15 +90,20 @@ want_postgres()
 
 install_missing()
 {
+	local turn
 	((${#missing[@]})) || return 0
 	if ! command -v apt-get >/dev/null || { ((EUID != 0)) && ! command -v sudo >/dev/null; }; then
 		die "Install these Debian packages, or their equivalents: ${missing[*]//-MAJOR/-<version>}"
 	fi
+	# apt fails if another run is using it.
+	exec {turn}<"$checkout/Makefile"
+	flock "$turn"
 	as_root apt-get update -qq
 	[[ ${missing[*]} != *MAJOR* ]] || missing=("${missing[@]//MAJOR/$(debian_major)}")
 	echo "Installing ${missing[*]}"
 	as_root env DEBIAN_FRONTEND=noninteractive \
-		apt-get install -qq -y --no-install-recommends "${missing[@]}" >/dev/null
+		apt-get install -qq -y --no-install-recommends "${missing[@]}" {turn}<&- >/dev/null
+	exec {turn}<&-
 	missing=()
 	hash -r
 }

@@ -1,19 +1,15 @@
 # shellcheck shell=bash
 # Builds the extension and installs it into a private copy of PostgreSQL.
 #
-#   PG_CONFIG  the installation to copy, which is only read
-#   WORK_DIR   where everything goes; runs that share it take turns
+#   PG_CONFIG      the installation to copy, which is only read
+#   WORK_DIR       where everything goes; runs that share it take turns
+#   REPLICATE_DEB  the full path of a Debian package to install instead of building
 #
 #   WORK_DIR/source  a copy of the checkout, which the servers' user may be unable to read
 #   WORK_DIR/pg-*    objects and installation, one per PostgreSQL, kept for the next run
 #   WORK_DIR/run     the servers' data and logs, kept until the next run
 
 source "$(dirname "${BASH_SOURCE[0]}")/packages.sh"
-
-checksum()
-{
-	cksum <<<"$*" | cut -d' ' -f1
-}
 
 # Servers refuse to run as root. They must not inherit the lock, which they might outlive.
 as_server_user()
@@ -25,7 +21,7 @@ as_server_user()
 
 claim_work_dir()
 {
-	work=$(realpath -m "${WORK_DIR:-/tmp/replicate-$EUID-$(checksum "$checkout")}")
+	work=$(realpath -m "${WORK_DIR:-$(default_work_dir)}")
 	run=$work/run
 	mkdir -p "$work"
 	[[ -O $work ]] || die "$work belongs to another user: set WORK_DIR to a folder of your own."
@@ -38,10 +34,7 @@ claim_work_dir()
 	as_server_user test -w "$run" ||
 		die "The user postgres cannot reach $work: set WORK_DIR to a folder that it can."
 
-	# Objects of a build in the checkout would be taken for ours.
-	tar -C "$checkout" -c --exclude='*.o' --exclude='*.bc' \
-		Makefile replicate.control README.md CHANGELOG.md LICENSE src sql expected test docs |
-		tar -C "$work/source" -x --no-same-owner
+	copy_source "$work/source"
 	chmod -R a+rX "$work/source"
 }
 
@@ -84,9 +77,22 @@ install_copy()
 	echo "Building for $("$PG_CONFIG" --version) in $work"
 	mkdir -p "$home/build"
 	make -s -j"$(nproc)" -C "$home/build" -f "$work/source/Makefile" install \
-		PG_CONFIG="$PG_CONFIG" DESTDIR="$home/root" with_llvm=no
+		PG_CONFIG="$PG_CONFIG" DESTDIR="$home/root"
 	chmod -R a+rX "$home/root"
 	bindir=$home/root$("$PG_CONFIG" --bindir)
+}
+
+# install_package FILE: the same, but the extension's files are those of a Debian package alone.
+install_package()
+{
+	local root=$work/packaged
+
+	copy_postgres "$root"
+	find "$root" \( -name 'replicate.*' -o -name 'replicate--*' \) -delete
+	echo "Unpacking ${1##*/} in $work"
+	dpkg-deb --extract "$1" "$root"
+	chmod -R a+rX "$root"
+	bindir=$root$("$PG_CONFIG" --bindir)
 }
 
 # Leaves the private installation first on PATH, and $run as the current folder.
@@ -99,7 +105,11 @@ enter_sandbox()
 	PG_CONFIG=$(realpath -s "$(command -v "$PG_CONFIG")")
 	umask 022
 	claim_work_dir
-	install_copy "$PG_CONFIG"
+	if [[ -n ${REPLICATE_DEB:-} ]]; then
+		install_package "$REPLICATE_DEB"
+	else
+		install_copy "$PG_CONFIG"
+	fi
 	PATH=$bindir:$PATH
 
 	# Nothing may lead a client to the user's own cluster, or depend on the user's locale.

@@ -30,6 +30,16 @@ run_regress()
 	return 1
 }
 
+# Gives the private installation a version to update to and from.
+install_next_version()
+{
+	local folder version
+	folder=$("$bindir/pg_config" --sharedir)/extension
+	version=$(extension_version)
+	install -m 644 "$work/source/test/upgrade/to_next.sql" "$folder/replicate--$version--next.sql"
+	install -m 644 "$work/source/test/upgrade/from_next.sql" "$folder/replicate--next--$version.sql"
+}
+
 longest_first()
 {
 	local name
@@ -70,6 +80,7 @@ want postgresql-server-dev-MAJOR tap_modules
 [[ ${tap[*]} != *_monitoring.pl* ]] ||
 	want prometheus-sql-exporter command -v prometheus-sql-exporter
 enter_sandbox
+install_next_version
 PG_REGRESS=$(dirname "$("$PG_CONFIG" --pgxs)")/../test/regress/pg_regress
 export PG_REGRESS
 
