@@ -96,7 +96,7 @@ replicate_check_subscription(PG_FUNCTION_ARGS)
 		if (((Article *) lfirst(cell))->id > PG_GETARG_INT64(1))
 			articles = lappend(articles, lfirst(cell));
 	initialize_check(destination, articles);
-	locks_take(articles_tables(articles));
+	locks_take_with_ancestors(articles_tables(articles));
 	schema_script(destination->subscription, remote_version(destination->remote));
 	address = remote_address(destination->remote);
 	return end_visit(caller, address);

@@ -138,7 +138,12 @@ DECLARE
     terms text[];
 BEGIN
     IF (s.options).filter IS NOT NULL AND NOT only_join THEN
-        terms := ARRAY[replicate.filter_to_sql((s.options).filter, s.relid, alias, parameters::text)];
+        -- A partition has a filter of its own, which spares us a lock on its parent.
+        terms := ARRAY[coalesce(
+            (SELECT replicate.filter_to_sql((options).filter, table_id, alias, parameters::text)
+               FROM replicate.published
+              WHERE (publication_id, relid) = (publication, table_id) AND (options).filter IS NOT NULL),
+            replicate.filter_to_sql((s.options).filter, s.relid, alias, parameters::text))];
     END IF;
     terms := terms || ARRAY(
         SELECT format('EXISTS (SELECT FROM %s t%s WHERE %s AND %s)', parent::regclass, depth + 1,
