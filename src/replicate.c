@@ -77,7 +77,7 @@ _PG_init(void)
 	registry_request_memory();
 	hooks_install();
 	fence_install();
-	passwords_install_log_hook();
+	passwords_install_hooks();
 	if (IsBinaryUpgrade)
 		upgrade_install_check();
 	else
