@@ -17,6 +17,7 @@
 
 #include "format/value.h"
 #include "remote/connection.h"
+#include "remote/credentials.h"
 #include "remote/rendezvous.h"
 #include "remote/silence.h"
 #include "task.h"
@@ -123,6 +124,17 @@ option_value(const PQconninfoOption *options, const char *keyword)
 	return NULL;
 }
 
+static void
+append_value(StringInfo out, const char *value)
+{
+	bool needs_quotes = value[0] == '\0' || strpbrk(value, " \t\n\r\f\v'\\") != NULL;
+
+	appendStringInfoString(out, needs_quotes ? "'" : "");
+	for (; *value != '\0'; value++)
+		appendStringInfo(out, "%s%c", *value == '\'' || *value == '\\' ? "\\" : "", *value);
+	appendStringInfoString(out, needs_quotes ? "'" : "");
+}
+
 /* Returns the connection string in keyword form, without its secrets. */
 char *
 remote_redact(const char *dsn)
@@ -131,8 +143,12 @@ remote_redact(const char *dsn)
 
 	initStringInfo(&out);
 	for (const PQconninfoOption *option = parse_dsn(dsn); option->keyword != NULL; option++)
-		if (option->val != NULL && option->dispchar[0] == '\0')
-			appendStringInfo(&out, "%s%s=%s", out.len > 0 ? " " : "", option->keyword, option->val);
+	{
+		if (option->val == NULL || option->dispchar[0] != '\0')
+			continue;
+		appendStringInfo(&out, "%s%s=", out.len > 0 ? " " : "", option->keyword);
+		append_value(&out, option->val);
+	}
 	return out.data;
 }
 
@@ -166,11 +182,11 @@ resolve_dsn(const char *dsn)
 }
 
 static PGconn *
-start_connection(const char *dsn)
+start_connection(const char *dsn, bool needs_password)
 {
 	const PQconninfoOption *given = resolve_dsn(dsn);
-	const char *keywords[lengthof(connection_defaults) + 3] = {0};
-	const char *values[lengthof(connection_defaults) + 3] = {0};
+	const char *keywords[lengthof(connection_defaults) + CREDENTIAL_OVERRIDES + 3] = {0};
+	const char *values[lengthof(connection_defaults) + CREDENTIAL_OVERRIDES + 3] = {0};
 	size_t count = 0;
 
 	for (size_t i = 0; i < lengthof(connection_defaults); i++)
@@ -182,6 +198,11 @@ start_connection(const char *dsn)
 	}
 	keywords[count] = "dbname";
 	values[count++] = dsn;
+	for (size_t i = 0; needs_password && i < CREDENTIAL_OVERRIDES; i++)
+	{
+		keywords[count] = credentials_overrides[i].name;
+		values[count++] = credentials_overrides[i].value;
+	}
 	keywords[count] = "client_encoding";
 	values[count] = GetDatabaseEncodingName();
 	return PQconnectStartParams(keywords, values, true);
@@ -268,16 +289,6 @@ begin_session(Remote *remote)
 	remote->session_start = remote_text(session, 0, "backend_start");
 }
 
-pg_noreturn static void
-report_missing_password(void)
-{
-	ereport(ERROR, errcode(ERRCODE_S_R_E_PROHIBITED_SQL_STATEMENT_ATTEMPTED),
-			errmsg("password is required"),
-			errdetail("Only superusers may connect with the server's own credentials."),
-			errhint("Put a password into the connection string, and have the subscriber ask for "
-					"it."));
-}
-
 /*
  * needs_password keeps those who are no superusers from borrowing the server's credentials.  Past
  * the deadline, any wait on the connection fails.
@@ -285,10 +296,11 @@ report_missing_password(void)
 Remote *
 remote_connect_until(const char *peer, const char *dsn, bool needs_password, TimestampTz deadline)
 {
+	const PQconninfoOption *given = parse_dsn(dsn);
 	Remote *remote = palloc0(sizeof(Remote));
 
-	if (option_value(parse_dsn(dsn), "password") == NULL && needs_password)
-		report_missing_password();
+	if (needs_password)
+		credentials_check_options(given);
 
 	ReserveExternalFD();
 	remote->peer = peer;
@@ -297,10 +309,10 @@ remote_connect_until(const char *peer, const char *dsn, bool needs_password, Tim
 	remote->deadline = deadline;
 	remote->context = CurrentMemoryContext;
 	free_with_context(close_connection, remote);
-	remote->connection = start_connection(rendezvous_resolve(dsn));
+	remote->connection = start_connection(rendezvous_resolve(dsn), needs_password);
 	complete_connection(remote);
-	if (needs_password && !PQconnectionUsedPassword(remote->connection))
-		report_missing_password();
+	if (needs_password)
+		credentials_check_login(remote->connection);
 	begin_session(remote);
 	return remote;
 }
