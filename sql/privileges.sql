@@ -11,10 +11,22 @@ SELECT oid::regclass AS open_to_all
  WHERE relnamespace = 'replicate'::regnamespace AND relkind IN ('r', 'p', 'v')
    AND has_table_privilege('public', oid, 'SELECT, INSERT, UPDATE, DELETE, TRUNCATE');
 
+-- Row security keeps out pg_read_all_data, also from pg_stats.
+SELECT oid::regclass AS without_row_security
+  FROM pg_class
+ WHERE relnamespace = 'replicate'::regnamespace AND relkind IN ('r', 'p') AND NOT relrowsecurity;
+
 SELECT oid::regprocedure AS definer_without_search_path
   FROM pg_proc
  WHERE pronamespace = 'replicate'::regnamespace AND prosecdef
    AND coalesce(proconfig::text, '') !~ 'search_path';
+
+-- GRANT ON ALL FUNCTIONS opens these too, so each must check its caller or be harmless.
+SELECT proname AS internal_definer
+  FROM pg_proc
+ WHERE pronamespace = 'replicate'::regnamespace AND prosecdef AND obj_description(oid, 'pg_proc') IS NULL
+   AND prorettype NOT IN ('trigger'::regtype, 'event_trigger'::regtype)
+ ORDER BY proname;
 
 CREATE ROLE regress_operator;
 CREATE TABLE readable (id int PRIMARY KEY);

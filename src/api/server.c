@@ -33,10 +33,18 @@ replicate_is_preloaded(PG_FUNCTION_ARGS)
 	PG_RETURN_BOOL(registry != NULL);
 }
 
-/* The role outside any SECURITY DEFINER function. */
+/*
+ * The role outside any SECURITY DEFINER function.  Where an owner's code runs for somebody else, as
+ * in autovacuum and in our workers, that is not the role that has asked.
+ */
 Datum
 replicate_caller(PG_FUNCTION_ARGS)
 {
+	if (InSecurityRestrictedOperation())
+		ereport(ERROR, errcode(ERRCODE_INSUFFICIENT_PRIVILEGE),
+				errmsg("cannot administer replication within a security-restricted operation"),
+				errhint("Make the call directly, not from a filter, an index expression or a "
+						"materialized view."));
 	PG_RETURN_OID(GetOuterUserId());
 }
 

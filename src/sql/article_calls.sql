@@ -262,6 +262,28 @@ LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
       FROM pg_identify_object(replicate.script_class(key), replicate.script_oid(key), 0)
 $$;
 
+/*
+ * Subscribers do these with the rights of the role that delivers to them.  A routine is any code there,
+ * and a target or a comparison reaches tables that were there before.
+ */
+CREATE FUNCTION replicate.require_modest_options(
+    publication int, old replicate.article_options, new replicate.article_options, init text)
+RETURNS void LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
+    SELECT replicate.fail('insufficient_privilege', 'permission denied to choose ' || what, hint)
+      FROM (SELECT 'an apply routine', 'It runs with the rights of the subscriber''s role. Ask a superuser.'
+              FROM (VALUES (old.on_insert, new.on_insert), (old.on_update, new.on_update),
+                           (old.on_delete, new.on_delete)) r(before, after)
+             WHERE after <> 'ignore' AND after IS DISTINCT FROM before
+            UNION ALL
+            SELECT CASE init WHEN 'nosync' THEN 'init => ''nosync''' ELSE 'a target' END,
+                   'The publication has subscribers that a superuser has connected, or that pull. Ask a superuser.'
+             WHERE (init = 'nosync' OR new.target IS DISTINCT FROM old.target)
+               AND (replicate.is_distributed() OR EXISTS (
+                   SELECT FROM replicate.subscription_settings
+                    WHERE publication_id = publication AND NOT needs_password))) v(what, hint)
+     WHERE NOT replicate.caller_is_superuser()
+$$;
+
 CREATE FUNCTION replicate.define_article(
     publication text, object text, is_new boolean, columns text[], row_filter text, target text, init text,
     on_insert text, on_update text, on_delete text, replicate_execution boolean, join_filter text,
@@ -308,6 +330,7 @@ BEGIN
      WHERE (publication_id, relid) = (p.id, table_id);
     new := replicate.parse_options(old, table_id, columns, row_filter, target, join_filter,
                                    on_insert, on_update, on_delete, search_path);
+    PERFORM replicate.require_modest_options(p.id, old, new, init);
     IF membership IS NULL THEN
         PERFORM replicate.add_table_article(p, table_id, new, init);
         PERFORM replicate.require_writable_tables(p.id, ARRAY(SELECT replicate.descendants(ARRAY[table_id::oid])));

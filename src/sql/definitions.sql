@@ -7,7 +7,6 @@
  */
 
 CREATE TABLE replicate.dormant_definitions (definition jsonb NOT NULL);
-ALTER TABLE replicate.dormant_definitions ENABLE ROW LEVEL SECURITY;
 
 -- Row security does not hold for views, so these leave the passwords out.
 CREATE VIEW replicate.dormant_publications AS

@@ -45,10 +45,10 @@ CREATE TRIGGER log AFTER UPDATE OF last_error, ready_stamp ON replicate.subscrip
 ALTER TABLE replicate.subscription_state ENABLE ALWAYS TRIGGER log;
 
 -- Errors can quote rows, but not those of connections, resources, definitions or lost history.
-CREATE FUNCTION replicate.may_see_error(code text) RETURNS boolean
+CREATE FUNCTION replicate.may_see_error(code text, reader name DEFAULT current_user) RETURNS boolean
 LANGUAGE sql STABLE
 RETURN left(code, 2) IN ('08', '25', '28', '2F', '42', '53', '55', '57', '72')
-       OR has_table_privilege('replicate.conflicts'::text, 'SELECT');
+       OR has_table_privilege(reader, 'replicate.conflicts'::text, 'SELECT');
 
 CREATE FUNCTION replicate.visible_error(message text, code text) RETURNS text
 LANGUAGE sql STABLE

@@ -225,13 +225,19 @@ BEGIN ATOMIC
 END;
 
 -- Sending a table elsewhere is reading it, and not only the rows that a policy would show.
-CREATE FUNCTION replicate.require_rights(tables oid[], privilege text) RETURNS void
-LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
-    SELECT replicate.fail('insufficient_privilege', format('permission denied for table %s', c.oid::regclass),
-                          format('This needs the %s privilege on all rows of the table.', privilege))
-      FROM pg_class c, pg_roles caller
+CREATE FUNCTION replicate.closed_tables(tables oid[], privilege text) RETURNS SETOF regclass
+LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
+    SELECT c.oid FROM pg_class c, pg_roles caller
      WHERE c.oid = ANY (tables) AND caller.oid = replicate.caller() AND NOT caller.rolsuper
        AND (NOT has_table_privilege(caller.oid, c.oid, privilege)
+            OR NOT has_schema_privilege(caller.oid, c.relnamespace, 'USAGE')
             OR c.relrowsecurity AND NOT caller.rolbypassrls AND NOT pg_has_role(caller.oid, c.relowner, 'USAGE'))
      ORDER BY c.relname, c.oid
+$$;
+
+CREATE FUNCTION replicate.require_rights(tables oid[], privilege text) RETURNS void
+LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
+    SELECT replicate.fail('insufficient_privilege', format('permission denied for table %s', relid),
+                          format('This needs the %s privilege on all rows of the table.', privilege))
+      FROM replicate.closed_tables(tables, privilege) relid
 $$;

@@ -230,11 +230,11 @@ BEGIN
     END IF;
     subscription := replicate.claim_subscription(name);
     PERFORM replicate.refuse_dial_options(subscription, dsn, local_dsn);
+    PERFORM replicate.require_subscribable(publication_id) FROM replicate.subscription_settings
+      WHERE id = subscription AND num_nonnulls(dsn, parameters) > 0;
     PERFORM replicate.set_options(subscription, on_conflict, validate_every, auto_resync, apply_delay,
                                   parameters, schedule, streams);
     IF dsn IS NOT NULL THEN
-        PERFORM replicate.require_subscribable(publication_id) FROM replicate.subscription_settings
-          WHERE id = subscription;
         PERFORM replicate.require_subscriber(dsn);
         UPDATE replicate.subscription_settings
            SET dsn = dsn, needs_password = NOT replicate.caller_is_superuser(), address = NULL
@@ -311,6 +311,20 @@ $$;
 COMMENT ON FUNCTION replicate.drop_subscription IS
     'Ends a subscription. The subscriber keeps its tables and rows.';
 
+-- An error may quote a row of any of the subscription's tables.
+CREATE FUNCTION replicate.as_told_to_caller(INOUT s replicate.delivery_state)
+LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    IF NOT replicate.may_see_error(s.error_code, pg_get_userbyid(replicate.caller()))
+       AND (s.publisher <> 0 OR EXISTS (SELECT FROM replicate.closed_tables(ARRAY(
+           SELECT relid::oid FROM replicate.publication_tables WHERE publication_id = s.publication_id), 'SELECT')))
+    THEN
+        s.last_error := replicate.withheld_error(s.error_code) ->> 'message';
+        s.advice := 'A role that can read replicate.conflicts sees it in replicate.status.';
+    END IF;
+END
+$$;
+
 -- For those who wait for an agent: raises what ends the wait, or returns 'ready' if it is
 -- initialized, 'waiting' if not, or 'halted' if it is paused, stopped or long delayed and the caller
 -- accepts that.
@@ -320,6 +334,9 @@ DECLARE
     s replicate.delivery_state;
 BEGIN
     SELECT * INTO s FROM replicate.delivery_state WHERE id = subscription;
+    IF s.error_code IS NOT NULL THEN
+        s := replicate.as_told_to_caller(s);
+    END IF;
     IF NOT FOUND THEN
         RAISE undefined_object USING MESSAGE = 'the subscription has been dropped',
             HINT = 'The subscriptions are listed in replicate.subscriptions.';

@@ -16,6 +16,30 @@ BEGIN
 END
 $$;
 
+/*
+ * Takes back what default privileges have granted.  Row security without policies keeps out sweeping grants
+ * and pg_read_all_data too.  That role can read pg_statistic, so no secret is sampled.
+ */
+CREATE FUNCTION replicate.close_relation(relid regclass) RETURNS void
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    statement text;
+BEGIN
+    FOREACH statement IN ARRAY ARRAY(
+        SELECT format('REVOKE ALL ON %s FROM %s', relid, coalesce(nullif(grantee, 0)::regrole::text, 'PUBLIC'))
+          FROM pg_class, aclexplode(relacl) WHERE oid = relid AND grantee <> relowner
+        UNION
+        SELECT format('ALTER TABLE %s ENABLE ROW LEVEL SECURITY', relid)
+               || coalesce(string_agg(', ALTER ' || quote_ident(attname) || ' SET STATISTICS 0', ''), '')
+          FROM pg_class c LEFT JOIN pg_attribute
+            ON attrelid = c.oid AND attname ~ 'dsn$|^(secret|settings|definition|payload|statement)$'
+         WHERE c.oid = relid AND relkind = 'r' GROUP BY c.oid)
+    LOOP
+        EXECUTE statement;
+    END LOOP;
+END
+$$;
+
 -- The configuration, and what the workers record.  Users see these through the views.
 
 CREATE TABLE replicate.capture_state (

@@ -50,9 +50,14 @@ SELECT s.name AS subscription, p.name AS publication, replicate.redact(s.dsn) AS
   FROM replicate.subscription_settings s JOIN replicate.offered_publications p ON p.id = s.publication_id
   LEFT JOIN replicate.linked_nodes l ON l.subscription_id = s.id;
 
+-- These rows may be of any table, also one with row security, so pg_read_all_data is not enough.
 CREATE VIEW replicate.conflicts AS
 SELECT id, subscription, at, table_name, key::jsonb, kind, resolution, local_row::jsonb,
        remote_row::jsonb, lsn, local_node, remote_node, rule
-  FROM replicate.conflict_log;
+  FROM replicate.conflict_log
+ WHERE NOT pg_has_role('pg_read_all_data', 'USAGE') OR EXISTS (
+    SELECT FROM pg_catalog.pg_class, aclexplode(coalesce(relacl, acldefault('r', relowner)))
+     WHERE (relnamespace, relname) = ('replicate'::regnamespace, 'conflicts') AND privilege_type = 'SELECT'
+       AND CASE grantee WHEN 0 THEN true ELSE pg_has_role(grantee, 'USAGE') END);
 COMMENT ON VIEW replicate.conflicts IS
     'Where a subscriber differed from the publisher, or two writers from each other, with both rows.';

@@ -129,11 +129,6 @@ ALTER TABLE replicate.conflict_log ADD local_node text, ADD remote_node text, AD
     -- For each row that exists, the part of it whose nulls are JSON values and not NULL
     ADD local_nulls json, ADD remote_nulls json;
 
--- These have passwords and keys.
-ALTER TABLE replicate.writer_publications ENABLE ROW LEVEL SECURITY;
-ALTER TABLE replicate.writer_links ENABLE ROW LEVEL SECURITY;
-ALTER TABLE replicate.row_versions ENABLE ROW LEVEL SECURITY;
-
 CREATE VIEW replicate.linked_nodes AS
 SELECT l.node, l.name, publication_id, subscription_id, l.token, is_sponsor, state, updates, priority,
        coalesce(forwards_until, CASE WHEN role = 'peer' AND is_sponsor THEN 'FFFFFFFF/FFFFFFFF'::pg_lsn END)

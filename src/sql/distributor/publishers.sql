@@ -128,7 +128,6 @@ COMMENT ON FUNCTION replicate.drop_publisher IS
 CREATE VIEW replicate.publishers AS
 SELECT name AS publisher, replicate.redact(dsn) AS dsn, sync_with_backup FROM replicate.publisher_settings;
 COMMENT ON VIEW replicate.publishers IS 'The databases that this one distributes for, without passwords.';
-GRANT SELECT ON replicate.publishers TO pg_monitor;
 
 -- Waits until a subscription's remote publisher can be asked what has committed.
 CREATE FUNCTION replicate.await_publisher(s replicate.subscription_settings, deadline timestamptz) RETURNS void

@@ -10,7 +10,6 @@ CREATE TABLE replicate.publisher_settings (
     token uuid NOT NULL DEFAULT gen_random_uuid(),
     sync_with_backup boolean NOT NULL DEFAULT false
 );
-ALTER TABLE replicate.publisher_settings ENABLE ROW LEVEL SECURITY;
 
 CREATE TABLE replicate.publisher_state (
     id int PRIMARY KEY REFERENCES replicate.publisher_settings ON DELETE CASCADE,

@@ -47,7 +47,6 @@ CREATE TABLE replicate.pull_settings (
     -- A copy of the subscriber must not take its place unasked.
     identity text NOT NULL
 );
-ALTER TABLE replicate.pull_settings ENABLE ROW LEVEL SECURITY;
 
 CREATE TABLE replicate.pull_state (
     id int PRIMARY KEY,
@@ -71,7 +70,6 @@ CREATE TABLE replicate.pull_requests (
     settings jsonb,
     transaction xid8 NOT NULL DEFAULT pg_current_xact_id()
 );
-ALTER TABLE replicate.pull_requests ENABLE ROW LEVEL SECURITY;
 
 ANALYZE replicate.pull_grants, replicate.pull_settings, replicate.pull_state, replicate.pull_requests;
 

@@ -40,10 +40,10 @@ BEGIN
 END
 $$;
 
-CREATE FUNCTION replicate.require_superuser(call text) RETURNS void
+CREATE FUNCTION replicate.require_superuser(
+    call text, reason text DEFAULT 'It acts for the whole database, on two servers.') RETURNS void
 LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
-    SELECT replicate.fail('insufficient_privilege', format('must be superuser to call %s()', call),
-                          'It acts for the whole database, on two servers.')
+    SELECT replicate.fail('insufficient_privilege', format('must be superuser to call %s()', call), reason)
      WHERE NOT replicate.caller_is_superuser()
 $$;
 

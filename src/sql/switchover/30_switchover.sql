@@ -96,6 +96,15 @@ LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
       FROM replicate.obstacle(s.id) WHERE problem IS NOT NULL;
 $$;
 
+-- The other end is about to be told a superuser's way in, so no lesser role may have chosen it.
+CREATE FUNCTION replicate.require_trusted_address(s replicate.subscription_settings) RETURNS void
+LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
+    SELECT replicate.fail('insufficient_privilege',
+               format('the connection string of subscription "%s" was not given by a superuser', s.name),
+               'Give it again, with replicate.alter_subscription().')
+     WHERE s.needs_password
+$$;
+
 -- Makes sure that the subscriber can publish, and says if it has the extension yet.
 CREATE FUNCTION replicate.inspect_successor(s replicate.subscription_settings) RETURNS boolean
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
@@ -109,6 +118,7 @@ DECLARE
                EXISTS (SELECT FROM pg_extension WHERE extname = 'replicate') AS has_extension,
                ($query$ || replicate.ownership_query() || ') AS statements');
 BEGIN
+    PERFORM replicate.require_trusted_address(s);
     PERFORM replicate.fail(code, format('the subscriber of "%s" cannot publish: %s', s.name, problem), hint)
        FROM (VALUES
             ('is_superuser', '42501', 'the role that connects to it is no superuser',

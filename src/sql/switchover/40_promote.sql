@@ -161,8 +161,6 @@ CREATE TABLE replicate.unsent_changes (
     PRIMARY KEY (token, lsn, ordinal)
 );
 
-ALTER TABLE replicate.unsent_changes ENABLE ROW LEVEL SECURITY;
-
 COMMENT ON TABLE replicate.unsent_changes IS
     'What this former publisher had committed and its promoted subscriber never got, until it is deleted.';
 
