@@ -3,15 +3,25 @@
  *	  Reading the queue by position.
  *
  * Each row of the main stream names the position before it, so a reader can tell the row that it
- * needs from a later one, and a missing row never goes unnoticed.
+ * needs from a later one, and a missing row never goes unnoticed.  A damaged row is an error only
+ * for those who cannot do without it.
  */
 #include "postgres.h"
 
 #include "utils/snapmgr.h"
 
 #include "catalog/capture.h"
+#include "catalog/publisher.h"
 #include "catalog/query.h"
 #include "queue/reader.h"
+
+typedef enum Finding
+{
+	FOUND_ROW,
+	FOUND_NOTHING,
+	FOUND_GAP, /* only later rows */
+	FOUND_DAMAGE
+} Finding;
 
 /* Where the last row was found; the next is nearly always there too. */
 static int recent_segment = 0;
@@ -32,18 +42,20 @@ end_reading(bool began)
 	catalog_end(began);
 }
 
-/* Finds the main stream's nearest row on one side of an ordinal, without its frame. */
+/* Finds the main stream's nearest sound row on one side of an ordinal, without its frame. */
 static bool
-find_nearest_row(StrategyNumber side, int64 ordinal, QueueRow *row)
+find_nearest_row(StrategyNumber side, int64 ordinal, QueueRow *row, bool *met_damage)
 {
 	bool began = begin_reading();
 	bool found = false;
 	QueueRow candidate;
 
+	*met_damage = false;
 	for (int segment = 0; segment < QUEUE_SEGMENTS; segment++)
 	{
-		if (store_fetch(segment, MAIN_STREAM, side, ordinal, false, &candidate) &&
-			(!found || llabs(candidate.ordinal - ordinal) < llabs(row->ordinal - ordinal)))
+		if (store_fetch(segment, MAIN_STREAM, side, ordinal, false, &candidate, met_damage) &&
+			(!found || (side == BTLessEqualStrategyNumber ? candidate.ordinal > row->ordinal
+														  : candidate.ordinal < row->ordinal)))
 		{
 			*row = candidate;
 			found = true;
@@ -53,46 +65,92 @@ find_nearest_row(StrategyNumber side, int64 ordinal, QueueRow *row)
 	return found;
 }
 
-/* Finds the newest row, without its frame.  There is none until capture has begun. */
+/* Finds the newest sound row, without its frame.  There is none until capture has begun. */
 bool
 queue_read_head(QueueRow *row)
 {
-	return find_nearest_row(BTLessEqualStrategyNumber, PG_INT64_MAX, row);
+	bool met_damage;
+
+	return find_nearest_row(BTLessEqualStrategyNumber, PG_INT64_MAX, row, &met_damage);
 }
 
-/* Finds the first row that ends after lsn, without its frame, even across a gap. */
+/* Finds the first sound row that ends after lsn, without its frame, even across a gap. */
 bool
 queue_read_next_row(XLogRecPtr lsn, QueueRow *row)
 {
-	return find_nearest_row(BTGreaterEqualStrategyNumber, (int64) lsn + 1, row);
+	bool met_damage;
+
+	return find_nearest_row(BTGreaterEqualStrategyNumber, (int64) (lsn + 1), row, &met_damage);
 }
 
-/*
- * Finds the row that ends at or holds the given LSN.  If there is none, *has_later says whether
- * rows follow.
- */
+/* Sets *head to the end of the last sound row, and says if damaged ones follow. */
 static bool
-find_covering_row(XLogRecPtr lsn, bool accept_marker, QueueRow *row, bool *has_later)
+has_damaged_end(XLogRecPtr *head)
+{
+	QueueRow row;
+	bool met_damage;
+
+	*head = queue_read_head(&row) ? row.last.lsn : InvalidXLogRecPtr;
+	find_nearest_row(BTGreaterEqualStrategyNumber, (int64) (*head + 1), &row, &met_damage);
+	return met_damage;
+}
+
+/* Does the queue reach a head that its writer has announced, and end in a sound row? */
+bool
+queue_ends_soundly(XLogRecPtr head)
+{
+	XLogRecPtr found;
+
+	return !has_damaged_end(&found) && found >= head;
+}
+
+/* For the queue writer, before it writes. */
+void
+queue_discard_damaged_end(void)
+{
+	XLogRecPtr head;
+
+	if (has_damaged_end(&head))
+		catalog_query(
+			"SELECT replicate.discard_past_head($1::int, $2::bigint)",
+			PARAMETERS(integer_to_text(current_publisher), integer_to_text((int64) head)));
+}
+
+/* Looks for the row that ends at or holds the given LSN.  A marker serves if no frame is wanted. */
+static Finding
+search_main_stream(XLogRecPtr lsn, bool with_frame, QueueRow *row)
 {
 	bool began = begin_reading();
-	bool found = false;
+	Finding finding = FOUND_NOTHING;
+	bool met_damage = false;
 
-	*has_later = false;
-	for (int i = 0; i < QUEUE_SEGMENTS && !found; i++)
+	for (int i = 0; i < QUEUE_SEGMENTS && finding != FOUND_ROW; i++)
 	{
 		int segment = (recent_segment + i) % QUEUE_SEGMENTS;
 
-		if (!store_fetch(segment, MAIN_STREAM, BTGreaterEqualStrategyNumber, (int64) lsn, true,
-						 row))
+		if (!store_fetch(segment, MAIN_STREAM, BTGreaterEqualStrategyNumber, (int64) lsn,
+						 with_frame, row, &met_damage))
 			continue;
-		found = row->after < lsn || (accept_marker && row->last.lsn == lsn);
-		if (found)
+		finding = row->after < lsn || (!with_frame && row->last.lsn == lsn) ? FOUND_ROW : FOUND_GAP;
+		if (finding == FOUND_ROW)
 			recent_segment = segment;
-		else
-			*has_later = true;
 	}
 	end_reading(began);
-	return found;
+	return finding != FOUND_ROW && met_damage ? FOUND_DAMAGE : finding;
+}
+
+static Finding
+refuse_damage(Finding finding)
+{
+	if (finding == FOUND_DAMAGE)
+		bytes_report_damage();
+	return finding;
+}
+
+static Finding
+find_covering_row(XLogRecPtr lsn, bool with_frame, QueueRow *row)
+{
+	return refuse_damage(search_main_stream(lsn, with_frame, row));
 }
 
 /*
@@ -103,14 +161,11 @@ bool
 queue_read_after(XLogRecPtr lsn, Frame *frame)
 {
 	QueueRow row;
-	bool has_later;
 
-	if (find_covering_row(lsn + 1, false, &row, &has_later))
-	{
-		frame_open(frame, row.frame);
-		return true;
-	}
-	return false;
+	if (find_covering_row(lsn + 1, true, &row) != FOUND_ROW)
+		return false;
+	frame_open(frame, row.frame);
+	return true;
 }
 
 void
@@ -124,20 +179,23 @@ queue_report_gap(void)
 				  : errdetail("The subscriber is older than the history that the queue keeps."));
 }
 
-static bool
-find_piece(int64 stream, int piece, bool with_frame, QueueRow *row)
+static Finding
+search_piece(int64 stream, int piece, bool with_frame, QueueRow *row)
 {
 	bool began = begin_reading();
+	bool met_damage = false;
 	int tried = 0;
 
-	while (tried < QUEUE_SEGMENTS &&
-		   !store_fetch(recent_segment, stream, BTEqualStrategyNumber, piece, with_frame, row))
+	while (tried < QUEUE_SEGMENTS && !store_fetch(recent_segment, stream, BTEqualStrategyNumber,
+												  piece, with_frame, row, &met_damage))
 	{
 		recent_segment = (recent_segment + 1) % QUEUE_SEGMENTS;
 		tried++;
 	}
 	end_reading(began);
-	return tried < QUEUE_SEGMENTS;
+	if (tried < QUEUE_SEGMENTS)
+		return FOUND_ROW;
+	return met_damage ? FOUND_DAMAGE : FOUND_NOTHING;
 }
 
 void
@@ -145,30 +203,57 @@ queue_read_piece(int64 stream, int piece, Frame *frame)
 {
 	QueueRow row;
 
-	if (!find_piece(stream, piece, true, &row))
+	if (refuse_damage(search_piece(stream, piece, true, &row)) != FOUND_ROW)
 		queue_report_gap();
 	frame_open(frame, row.frame);
+}
+
+/* Returns what is wrong with the first piece that cannot be had, or else FOUND_ROW. */
+static Finding
+search_pieces(const Manifest *manifest, bool with_frames)
+{
+	Finding finding = FOUND_ROW;
+	QueueRow row;
+
+	for (int piece = 0; piece < manifest->pieces && finding == FOUND_ROW; piece++)
+	{
+		finding = search_piece(manifest->stream, piece, with_frames, &row);
+		if (finding == FOUND_ROW && with_frames)
+			pfree(unconstify(char *, row.frame.data));
+	}
+	return finding;
 }
 
 /* The pieces of a delivered transaction can be trimmed before its commit is. */
 bool
 queue_has_pieces(const Manifest *manifest)
 {
-	QueueRow row;
-
-	for (int piece = 0; piece < manifest->pieces; piece++)
-		if (!find_piece(manifest->stream, piece, false, &row))
-			return false;
-	return true;
+	return refuse_damage(search_pieces(manifest, false)) == FOUND_ROW;
 }
 
-/* Finds the row that ends at lsn. */
+/* Is all of the transaction at lsn there, and undamaged?  This reads it. */
+bool
+queue_holds_intact(XLogRecPtr lsn)
+{
+	FrameTransaction transaction;
+	Manifest manifest = {0};
+	QueueRow row;
+	Frame frame;
+
+	if (search_main_stream(lsn, true, &row) != FOUND_ROW)
+		return false;
+	frame_open(&frame, row.frame);
+	while (frame_next_transaction(&frame, &transaction))
+		if (transaction.position.lsn == lsn && transaction.staged)
+			frame_read_manifest(&frame, transaction.body, &manifest);
+	return search_pieces(&manifest, true) == FOUND_ROW;
+}
+
+/* Finds the row that ends at lsn, without its frame. */
 bool
 queue_read_row_at(XLogRecPtr lsn, QueueRow *row)
 {
-	bool has_later;
-
-	return find_covering_row(lsn, true, row, &has_later) && row->last.lsn == lsn;
+	return find_covering_row(lsn, false, row) == FOUND_ROW && row->last.lsn == lsn;
 }
 
 /* Finds the last position up to any LSN.  Returns false if the queue lacks what follows that. */
@@ -178,16 +263,15 @@ queue_find_position(XLogRecPtr lsn, Position *position)
 	FrameTransaction transaction;
 	QueueRow row;
 	Frame frame;
-	bool has_later;
+	Finding finding = find_covering_row(lsn, false, &row);
 
-	if (!find_covering_row(lsn, true, &row, &has_later) && (has_later || !queue_read_head(&row)))
+	if (finding == FOUND_GAP || (finding == FOUND_NOTHING && !queue_read_head(&row)))
 		return false;
 	*position = row.last;
 	if (row.last.lsn <= lsn)
 		return true;
 
-	frame_open(&frame, row.frame);
-	if (!queue_read_row_at(row.after, &row))
+	if (!queue_read_after(lsn, &frame) || !queue_read_row_at(row.after, &row))
 		return false;
 	*position = row.last;
 	while (frame_next_transaction(&frame, &transaction) && transaction.position.lsn <= lsn)
@@ -208,13 +292,14 @@ queue_check_position(const Position *position)
 	FrameTransaction transaction;
 	QueueRow row;
 	Frame frame;
-	bool has_later;
+	Finding finding = find_covering_row(position->lsn, false, &row);
 
-	if (!find_covering_row(position->lsn, true, &row, &has_later))
-		return has_later ? POSITION_LOST : POSITION_BEYOND_HEAD;
+	if (finding != FOUND_ROW)
+		return finding == FOUND_GAP ? POSITION_LOST : POSITION_BEYOND_HEAD;
 	if (row.last.lsn == position->lsn)
 		return is_same_position(&row.last, position) ? POSITION_IN_QUEUE : POSITION_FOREIGN;
-	frame_open(&frame, row.frame);
+	if (!queue_read_after(position->lsn, &frame))
+		return POSITION_LOST;
 	while (frame_next_transaction(&frame, &transaction))
 		if (is_same_position(&transaction.position, position))
 			return POSITION_IN_QUEUE;
@@ -229,15 +314,15 @@ queue_measure_backlog(XLogRecPtr lsn, int32 publication, Backlog *backlog)
 	QueueRow first;
 	QueueRow head;
 	Frame frame;
-	bool has_later;
+	Finding finding = find_covering_row(lsn + 1, true, &first);
 	List *totals;
 	List *passed;
 	List *in_first = NIL;
 	TallyEntry *rest;
 
 	*backlog = (Backlog){0};
-	if (!find_covering_row(lsn + 1, false, &first, &has_later))
-		return !has_later;
+	if (finding != FOUND_ROW)
+		return finding == FOUND_NOTHING;
 	if (!queue_read_head(&head))
 		return false;
 	frame_open(&frame, first.frame);

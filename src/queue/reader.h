@@ -33,12 +33,15 @@ typedef struct Backlog
 } Backlog;
 
 extern bool queue_read_head(QueueRow *row);
+extern bool queue_ends_soundly(XLogRecPtr head);
+extern void queue_discard_damaged_end(void);
 extern bool queue_read_next_row(XLogRecPtr lsn, QueueRow *row);
 extern bool queue_read_row_at(XLogRecPtr lsn, QueueRow *row);
 extern bool queue_read_after(XLogRecPtr lsn, Frame *frame);
 pg_noreturn extern void queue_report_gap(void);
 extern void queue_read_piece(int64 stream, int piece, Frame *frame);
 extern bool queue_has_pieces(const Manifest *manifest);
+extern bool queue_holds_intact(XLogRecPtr lsn);
 extern bool queue_find_position(XLogRecPtr lsn, Position *position);
 extern PositionVerdict queue_check_position(const Position *position);
 extern bool queue_measure_backlog(XLogRecPtr lsn, int32 publication, Backlog *backlog);

@@ -4,6 +4,9 @@
  *
  * These run once per delivered batch, and the tables are never analyzed, so they use the index
  * directly and not the planner.
+ *
+ * A row has two checksums, so that its place in the stream can be verified without reading its
+ * payload.  Every format must compute them alike, or one that is unknown would pass for damage.
  */
 #include "postgres.h"
 
@@ -11,6 +14,8 @@
 #include "access/htup_details.h"
 #include "access/table.h"
 #include "catalog/indexing.h"
+#include "miscadmin.h"
+#include "port/pg_crc32c.h"
 #include "utils/fmgroids.h"
 #include "utils/memutils.h"
 #include "utils/pg_lsn.h"
@@ -33,6 +38,8 @@ enum
 	COLUMN_LAST_COMMIT,
 	COLUMN_FORMAT,
 	COLUMN_RAW_SIZE,
+	COLUMN_PAYLOAD_CHECKSUM,
+	COLUMN_CHECKSUM,
 	COLUMN_TOTALS,
 	COLUMN_PAYLOAD,
 	QUEUE_COLUMNS
@@ -66,15 +73,57 @@ pack(Bytes frame)
 }
 
 static Bytes
-unpack(Datum payload, int raw_size)
+content_of(Datum value)
 {
-	bytea *packed = DatumGetByteaPP(payload);
-	Bytes frame =
-		packing_expand((Bytes){VARDATA_ANY(packed), (int) VARSIZE_ANY_EXHDR(packed)}, raw_size);
+	bytea *content = DatumGetByteaPP(value);
 
-	if ((Pointer) packed != DatumGetPointer(payload))
-		pfree(packed);
-	return frame;
+	return (Bytes){VARDATA_ANY(content), (int) VARSIZE_ANY_EXHDR(content)};
+}
+
+static int32
+checksum(Bytes content)
+{
+	pg_crc32c crc;
+
+	INIT_CRC32C(crc);
+	COMP_CRC32C(crc, content.data, content.size);
+	FIN_CRC32C(crc);
+	return (int32) crc;
+}
+
+/* Covers all columns but the payload. */
+static int32
+checksum_of_columns(const Datum *values)
+{
+	Bytes totals = content_of(values[COLUMN_TOTALS]);
+	StringInfoData columns;
+	int32 result;
+
+	initStringInfo(&columns);
+	for (int column = COLUMN_STREAM; column <= COLUMN_LAST_COMMIT; column++)
+		bytes_put64(&columns, DatumGetUInt64(values[column]));
+	bytes_put16(&columns, DatumGetInt16(values[COLUMN_FORMAT]));
+	bytes_put32(&columns, DatumGetInt32(values[COLUMN_RAW_SIZE]));
+	bytes_put32(&columns, DatumGetInt32(values[COLUMN_PAYLOAD_CHECKSUM]));
+	bytes_put(&columns, totals.data, totals.size);
+	result = checksum(bytes_of(&columns));
+	pfree(columns.data);
+	return result;
+}
+
+/* Returns false if the payload is damaged. */
+static bool
+unpack(const Datum *values, Bytes *frame)
+{
+	bytea *payload = DatumGetByteaPP(values[COLUMN_PAYLOAD]);
+	Bytes packed = content_of(PointerGetDatum(payload));
+	bool is_sound = checksum(packed) == DatumGetInt32(values[COLUMN_PAYLOAD_CHECKSUM]);
+
+	if (is_sound)
+		*frame = packing_expand(packed, DatumGetInt32(values[COLUMN_RAW_SIZE]));
+	if ((Pointer) payload != DatumGetPointer(values[COLUMN_PAYLOAD]))
+		pfree(payload);
+	return is_sound;
 }
 
 static bytea *
@@ -106,13 +155,16 @@ store_insert(int segment, const QueueRow *row)
 		[COLUMN_PAYLOAD] = PointerGetDatum(pack(row->frame)),
 	};
 
+	values[COLUMN_PAYLOAD_CHECKSUM] = Int32GetDatum(checksum(content_of(values[COLUMN_PAYLOAD])));
+	values[COLUMN_CHECKSUM] = Int32GetDatum(checksum_of_columns(values));
 	PushActiveSnapshot(GetTransactionSnapshot());
 	CatalogTupleInsert(relation, heap_form_tuple(RelationGetDescr(relation), values, nulls));
 	PopActiveSnapshot();
 	table_close(relation, NoLock);
 }
 
-static void
+/* Returns false if the row is damaged. */
+static bool
 read_tuple(Relation relation, HeapTuple tuple, bool with_frame, QueueRow *row)
 {
 	Datum values[QUEUE_COLUMNS];
@@ -120,6 +172,9 @@ read_tuple(Relation relation, HeapTuple tuple, bool with_frame, QueueRow *row)
 	bytea *totals;
 
 	heap_deform_tuple(tuple, RelationGetDescr(relation), values, nulls);
+	if (HeapTupleHasNulls(tuple) || HeapTupleHeaderGetNatts(tuple->t_data) != QUEUE_COLUMNS ||
+		checksum_of_columns(values) != DatumGetInt32(values[COLUMN_CHECKSUM]))
+		return false;
 	if (DatumGetInt16(values[COLUMN_FORMAT]) != FRAME_FORMAT)
 		ereport(ERROR, errcode(ERRCODE_FEATURE_NOT_SUPPORTED),
 				errmsg("the distribution queue holds format %d, but this library reads format %d",
@@ -134,14 +189,16 @@ read_tuple(Relation relation, HeapTuple tuple, bool with_frame, QueueRow *row)
 	totals = DatumGetByteaPCopy(values[COLUMN_TOTALS]);
 	row->totals = (Bytes){VARDATA(totals), (int) VARSIZE(totals) - VARHDRSZ};
 	row->frame = (Bytes){0};
-	if (with_frame)
-		row->frame = unpack(values[COLUMN_PAYLOAD], DatumGetInt32(values[COLUMN_RAW_SIZE]));
+	return !with_frame || unpack(values, &row->frame);
 }
 
-/* Finds the nearest row whose ordinal compares so with the given one, in the active snapshot. */
+/*
+ * Finds the nearest sound row whose ordinal compares so with the given one, in the active snapshot.
+ * Sets *met_damage if it passes over others.  A payload is verified only if it is asked for.
+ */
 bool
 store_fetch(int segment, int64 stream, StrategyNumber strategy, int64 ordinal, bool with_frame,
-			QueueRow *row)
+			QueueRow *row, bool *met_damage)
 {
 	static const RegProcedure comparisons[] = {
 		[BTLessEqualStrategyNumber] = F_INT8LE,
@@ -150,6 +207,8 @@ store_fetch(int segment, int64 stream, StrategyNumber strategy, int64 ordinal, b
 	};
 	Relation relation = open_segment(segment, AccessShareLock);
 	Relation index = index_open(linitial_oid(RelationGetIndexList(relation)), AccessShareLock);
+	ScanDirection direction =
+		strategy == BTLessEqualStrategyNumber ? BackwardScanDirection : ForwardScanDirection;
 	ScanKeyData keys[2];
 	SysScanDesc scan;
 	HeapTuple tuple;
@@ -159,10 +218,12 @@ store_fetch(int segment, int64 stream, StrategyNumber strategy, int64 ordinal, b
 	ScanKeyInit(&keys[1], COLUMN_ORDINAL + 1, strategy, comparisons[strategy],
 				Int64GetDatum(ordinal));
 	scan = systable_beginscan_ordered(relation, index, GetActiveSnapshot(), lengthof(keys), keys);
-	tuple = systable_getnext_ordered(
-		scan, strategy == BTLessEqualStrategyNumber ? BackwardScanDirection : ForwardScanDirection);
-	if (tuple != NULL)
-		read_tuple(relation, tuple, with_frame, row);
+	while ((tuple = systable_getnext_ordered(scan, direction)) != NULL &&
+		   !read_tuple(relation, tuple, with_frame, row))
+	{
+		*met_damage = true;
+		CHECK_FOR_INTERRUPTS();
+	}
 	systable_endscan_ordered(scan);
 
 	/* Not kept to the end of the transaction, which may be a user's and hold up the cleanup. */

@@ -38,6 +38,6 @@ typedef struct QueueExtent
 
 extern void store_insert(int segment, const QueueRow *row);
 extern bool store_fetch(int segment, int64 stream, StrategyNumber strategy, int64 ordinal,
-						bool with_frame, QueueRow *row);
+						bool with_frame, QueueRow *row, bool *met_damage);
 
 #endif

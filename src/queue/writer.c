@@ -83,6 +83,7 @@ writer_open(MemoryContext context)
 
 	writer->context = context;
 	writer->segment = -1;
+	queue_discard_damaged_end();
 	if (!queue_read_head(&head))
 		return writer;
 	writer->segment = capture_load_open_segment();
@@ -118,11 +119,13 @@ writer_add_transactions(QueueWriter *writer, Bytes frame)
 	Frame opened;
 
 	frame_open(&opened, frame);
+	if (opened.records.size == 0 || writer->segment < 0)
+		bytes_report_damage();
 	tally_add_frame(&tally, opened, InvalidXLogRecPtr);
 	add_totals(writer, tally);
 	while (frame_next_transaction(&opened, &transaction))
 	{
-		if (transaction.position.lsn <= writer->watermark)
+		if (transaction.position.lsn <= Max(writer->watermark, writer->head.lsn))
 			elog(ERROR, "transaction at %X/%X was captured twice",
 				 LSN_FORMAT_ARGS(transaction.position.lsn));
 		writer->head = transaction.position;
@@ -147,6 +150,8 @@ writer_add_piece(QueueWriter *writer, int64 stream, int piece, bool is_committed
 {
 	OpenStream *open = find_stream(writer, stream);
 
+	if (writer->segment < 0)
+		bytes_report_damage();
 	if (open == NULL)
 	{
 		MemoryContext caller = MemoryContextSwitchTo(writer->context);

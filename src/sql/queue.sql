@@ -25,6 +25,8 @@ BEGIN
             last_commit timestamptz NOT NULL,
             format      smallint NOT NULL,
             raw_size    int NOT NULL,
+            payload_checksum int NOT NULL,
+            checksum    int NOT NULL,
             totals      bytea NOT NULL,
             payload     bytea NOT NULL,
             PRIMARY KEY (stream, ordinal)
@@ -103,6 +105,20 @@ BEGIN
     EXECUTE format('TRUNCATE replicate.queue_%s', segment);
     UPDATE replicate.queue_segments SET state = 'empty', needed_until = NULL, released_at = NULL
      WHERE number = segment;
+END
+$$;
+
+-- Rows past the last sound one are damaged, and must make room for what is captured again.
+CREATE FUNCTION replicate.discard_past_head(source int, head bigint) RETURNS void
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    segment int;
+BEGIN
+    FOR segment IN SELECT number FROM replicate.queue_segments WHERE publisher = source LOOP
+        EXECUTE format('DELETE FROM replicate.queue_%s WHERE stream = 0 AND ordinal > $1', segment) USING head;
+    END LOOP;
+    RAISE WARNING 'damaged rows have been removed from the end of the distribution queue'
+        USING HINT = 'Check the storage of this server.';
 END
 $$;
 

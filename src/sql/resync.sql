@@ -78,7 +78,9 @@ BEGIN
         condition, path)
       WHERE subscription IS NULL AND id NOT IN (TABLE replicate.uploads);
     FOR s IN
-        SELECT id, name, publication_id, stopped AND error_code = '72002' AS is_rewound,
+        SELECT id, name, publication_id,
+               -- The publisher has been restored, or the queue is damaged.
+               stopped AND (error_code = '72002' OR error_code = 'XX001' AND NOT paused) AS is_cut_off,
                -- What only the subscriber has is discarded only for a call that names it.
                stopped AND NOT paused AND (error_code <> '72002' OR subscription IS NOT NULL) AS is_stopped,
                ARRAY(SELECT k.id FROM replicate.skip_log k WHERE k.subscription_id = st.id) AS skips,
@@ -96,9 +98,9 @@ BEGIN
         ELSE
             results := ARRAY(SELECT r FROM replicate.mend_tables(s.id, s.chosen, condition, path, batch_size,
                                                                  s.is_stopped) r);
-            restarted := restarted || ARRAY(SELECT s.id WHERE s.is_stopped AND NOT s.is_rewound);
+            restarted := restarted || ARRAY(SELECT s.id WHERE s.is_stopped AND NOT s.is_cut_off);
             PERFORM replicate.reinitialize(s.name)
-              WHERE s.is_rewound AND num_nonnulls(tables, exclude, condition) = 0;
+              WHERE s.is_cut_off AND num_nonnulls(tables, exclude, condition) = 0;
         END IF;
         IF NOT dry_run THEN
             PERFORM replicate.note_resync(s.id, results, s.skips,

@@ -65,15 +65,15 @@ bool
 skipped_mend_keys(Mend *mend, XLogRecPtr lsn)
 {
 	const Comparison *comparison = mend->comparison;
-	ChangeCursor *cursor = changes_open(lsn);
+	ChangeCursor *cursor = queue_holds_intact(lsn) ? changes_open(lsn) : NULL;
 	MemoryContext context;
 	MemoryContext caller;
 	bool has_keys = true;
 	int count = 1;
 
 	/* The keys of withheld rows must not be looked up on the subscriber. */
-	if (cursor == NULL || !queue_has_pieces(&cursor->manifest) ||
-		comparison->digest.published != NULL || !comparison->digest.target->has_unique_key ||
+	if (cursor == NULL || comparison->digest.published != NULL ||
+		!comparison->digest.target->has_unique_key ||
 		has_out_of_line_values(comparison->digest.target->shape->relid))
 		return false;
 	context = AllocSetContextCreate(CurrentMemoryContext, "skipped keys", ALLOCSET_DEFAULT_SIZES);

@@ -329,6 +329,18 @@ accepts_rewind(const Audit *audit)
 	return true;
 }
 
+/* The queue cannot bring such a subscriber to a cut, so resync() has it start over afterwards. */
+static bool
+has_stopped_at_damage(const Audit *audit)
+{
+	return audit->request.delivers &&
+		   catalog_query(
+			   "SELECT FROM replicate.subscription_state WHERE id = $1::int AND error_code = 'XX001'"
+			   " AND id NOT IN (SELECT id FROM replicate.subscriptions_among_equals)",
+			   PARAMETERS(integer_to_text(audit->subscription->id)))
+				   ->count > 0;
+}
+
 static void
 audit_tables(Audit *audit, AuditVisitor visit, void *argument)
 {
@@ -363,7 +375,8 @@ audit_tables(Audit *audit, AuditVisitor visit, void *argument)
 	else if (!audit->subscription->is_rewound)
 		await_refresh(request->subscription, 0, DT_NOEND);
 	audit->subscription = load_subscription(request->subscription);
-	audit->is_unaligned = audit->subscription->is_snapshot || accepts_rewind(audit);
+	audit->is_unaligned =
+		audit->subscription->is_snapshot || accepts_rewind(audit) || has_stopped_at_damage(audit);
 	audit->reader = connect_to_subscriber(audit, time_zone);
 	audit->writer = request->writes ? connect_to_subscriber(audit, time_zone) : NULL;
 	if (request->delivers && !audit->is_unaligned)

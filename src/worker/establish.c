@@ -9,9 +9,11 @@
 #include "postgres.h"
 
 #include "access/xlog.h"
+#include "miscadmin.h"
 
 #include "apply/lineage.h"
 #include "apply/position.h"
+#include "catalog/publisher.h"
 #include "compat.h"
 #include "publisher/wal.h"
 #include "queue/reader.h"
@@ -19,6 +21,20 @@
 #include "task.h"
 #include "worker/await.h"
 #include "worker/establish.h"
+#include "worker/registry.h"
+
+/* Like await_queued().  If the queue has lost its last row, a fresh queue writer sees to that. */
+static void
+await_sound_queue(Destination *destination, XLogRecPtr lsn)
+{
+	await_queued(destination, lsn);
+	if (queue_ends_soundly(await_read_extent().head))
+		return;
+	registry_restart((WorkerKey){MyDatabaseId, WORKER_CAPTURE, current_publisher});
+	ereport(ERROR, errcode(ERRCODE_OBJECT_IN_USE),
+			errmsg("the end of the distribution queue is missing or damaged"),
+			errhint("Capture mends that when it starts again."));
+}
 
 /* Raises an error unless the queue goes on from the position, which has been loaded. */
 void
@@ -30,7 +46,7 @@ establish_history(Destination *destination)
 		lineage_report_rewind(destination->subscription);
 
 	/* A crash can take the newest rows from the queue; decoding brings them back. */
-	await_queued(destination, destination->position.lsn);
+	await_sound_queue(destination, destination->position.lsn);
 	verdict = queue_check_position(&destination->position);
 	if (verdict == POSITION_LOST)
 		queue_report_gap();
@@ -52,7 +68,7 @@ start_afresh(Agent *agent)
 	QueueRow start;
 
 	/* If the slot has been lost, this waits for the gap, and starts after it. */
-	await_queued(agent->destination, publisher_lsn());
+	await_sound_queue(agent->destination, publisher_lsn());
 	if (XLogRecPtrIsInvalid(trusted_head) ? !queue_read_head(&start)
 										  : !queue_read_row_at(trusted_head, &start))
 		queue_report_gap();

@@ -222,6 +222,10 @@ run_queue_writer(void)
 
 	/* The last writer's commits may not have been flushed. */
 	XLogFlush(GetXLogInsertEndRecPtr());
+
+	/* What the queue has lost of its end no longer counts as queued. */
+	if (pg_atomic_read_u64(&my_worker->capture.head_lsn) > writer->head.lsn)
+		pg_atomic_write_u64(&my_worker->capture.queued_lsn, InvalidXLogRecPtr);
 	announce(writer, InvalidXLogRecPtr);
 	pg_atomic_write_u64(&my_worker->capture.caught_up_at, 0);
 	MemoryContextSwitchTo(TopMemoryContext);
