@@ -91,4 +91,8 @@ LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
            ARRAY[quote_ident((parse_ident(layout ->> 'name'))[1])]
       FROM tables, replicate.column_alignment(layout ->> 'name', layout, is_ours, is_exact AND EXISTS (
                SELECT FROM replicate.publication_settings WHERE (id, kind) = (terms.publication, 'snapshot'))) a
+    UNION ALL
+    SELECT (SELECT count(*) FROM tables) + ordinality, 'tables', object, guard, statement, role, schemas
+      FROM replicate.withdrawal_steps(
+               terms.publication, ARRAY(SELECT relid FROM tables WHERE is_ours AND NOT is_copy)) WITH ORDINALITY
 $$;

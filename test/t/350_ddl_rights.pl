@@ -117,4 +117,49 @@ for my $case (
 	mirrors($pub, $sub, 'once that is run, what follows finds the role', '--schema=app');
 }
 
+$pub->sql('DROP EXTENSION replicate');
+
+$_->safe_psql('postgres', 'CREATE ROLE lead; CREATE ROLE clerk; CREATE ROLE analyst')
+  for $publisher, $subscriber;
+for my $kind (qw(transactional snapshot))
+{
+	($pub, $sub) = database_pair(
+		$publisher, $subscriber, "missed_$kind", q{
+		CREATE TABLE wide (id int PRIMARY KEY, note text);
+		CREATE TABLE open (id int PRIMARY KEY); CREATE TABLE ruled (id int PRIMARY KEY);
+		CREATE FUNCTION f(int) RETURNS int RETURN 1;
+		CREATE TYPE mood AS ENUM (); CREATE SEQUENCE counter; CREATE SCHEMA app;
+		GRANT SELECT, UPDATE (note), DELETE ON wide TO lead WITH GRANT OPTION;
+		GRANT ALL ON counter TO lead; GRANT ALL ON SCHEMA app TO lead;
+		ALTER TABLE ruled ENABLE ROW LEVEL SECURITY;
+		CREATE POLICY a ON ruled USING (true); CREATE POLICY b ON ruled USING (true);
+		CREATE POLICY c ON ruled USING (true);
+		SET ROLE lead; GRANT SELECT, DELETE ON wide TO clerk});
+	$pub->publish(kind => $kind);
+	$pub->subscribe($sub);
+	$pub->sync;
+	$sub->sql('GRANT SELECT ON wide TO analyst');
+
+	$pub->pause_subscription;
+	$pub->sql(
+		q{REVOKE UPDATE ON wide FROM lead; REVOKE GRANT OPTION FOR DELETE ON wide FROM lead CASCADE;
+		REVOKE ALL ON FUNCTION f FROM PUBLIC; REVOKE ALL ON TYPE mood FROM PUBLIC;
+		REVOKE UPDATE ON counter FROM lead; REVOKE CREATE ON SCHEMA app FROM lead;
+		ALTER TABLE open ENABLE ROW LEVEL SECURITY, ADD n int; CREATE POLICY new ON open USING (n = f(1));
+		DROP POLICY a ON ruled; ALTER POLICY b ON ruled RENAME TO d; ALTER POLICY c ON ruled USING (id > 1);
+		CREATE TABLE late (id int PRIMARY KEY); CREATE POLICY new ON late USING (false);
+		ALTER TABLE late ENABLE ROW LEVEL SECURITY;
+		SET ROLE lead; REVOKE SELECT ON wide FROM clerk});
+	$pub->call('reinitialize', 's') if $kind ne 'snapshot';
+	$pub->call('resume_subscription', 's');
+	$pub->call('synchronize', 's') if $kind eq 'snapshot';
+	$pub->sync;
+	is( $sub->sql(
+			"SELECT has_table_privilege('analyst', 'wide', 'SELECT'); REVOKE ALL ON wide FROM analyst"
+		),
+		't',
+		"$kind: the subscriber's own grant stays");
+	mirrors($pub, $sub, "$kind: access that was withdrawn without the DDL arriving");
+}
+
 done_testing();
