@@ -35,7 +35,7 @@ BEGIN
                 autovacuum_analyze_threshold = 2147483647)', segment);
         -- The payload is compressed already.
         EXECUTE format('ALTER TABLE replicate.queue_%s ALTER payload SET STORAGE EXTERNAL', segment);
-        EXECUTE format('ALTER TABLE replicate.queue_%s ENABLE ROW LEVEL SECURITY', segment);
+        PERFORM replicate.close_relation(('replicate.queue_' || segment)::regclass);
         IF publisher <> 0 THEN
             EXECUTE format('ALTER EXTENSION replicate ADD TABLE replicate.queue_%s', segment);
         END IF;
