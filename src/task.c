@@ -29,6 +29,15 @@
 #include "compat.h"
 #include "task.h"
 
+/* The address sanitizer must know which stack is in use. */
+#ifdef __SANITIZE_ADDRESS__
+#include <sanitizer/asan_interface.h>
+#else
+#define __sanitizer_start_switch_fiber(saved, bottom, size) ((void) 0)
+#define __sanitizer_finish_switch_fiber(saved, bottom, size) ((void) 0)
+#define ASAN_UNPOISON_MEMORY_REGION(address, size) ((void) 0)
+#endif
+
 /* What the server leaves beyond max_stack_depth */
 #define STACK_MARGIN ((Size) 512 * 1024)
 
@@ -160,8 +169,10 @@ switch_stacks(ucontext_t *from, const ucontext_t *to)
 	ErrorContextCallback *callbacks = error_context_stack;
 	pg_stack_base_t base = set_stack_base();
 
+	__sanitizer_start_switch_fiber(NULL, to->uc_stack.ss_sp, to->uc_stack.ss_size);
 	if (swapcontext(from, to) != 0)
 		elog(FATAL, "could not switch stacks: %m");
+	__sanitizer_finish_switch_fiber(NULL, NULL, NULL);
 	restore_stack_base(base);
 	error_context_stack = callbacks;
 	PG_exception_stack = handler;
@@ -251,6 +262,8 @@ lose_patience(void)
 static void
 task_main(void)
 {
+	__sanitizer_finish_switch_fiber(NULL, (const void **) &scheduler.uc_stack.ss_sp,
+									&scheduler.uc_stack.ss_size);
 	PG_exception_stack = NULL;
 	error_context_stack = NULL;
 	set_stack_base();
@@ -435,6 +448,7 @@ void
 task_free(Task *task)
 {
 	tasks = list_delete_ptr(tasks, task);
+	ASAN_UNPOISON_MEMORY_REGION(task->stack, task->stack_size);
 	munmap(task->stack, task->stack_size);
 	MemoryContextDelete(task->memory);
 }

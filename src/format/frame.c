@@ -36,7 +36,10 @@
 void
 bytes_report_damage(void)
 {
-	ereport(ERROR, errcode(ERRCODE_DATA_CORRUPTED), errmsg("the distribution queue is damaged"));
+	ereport(
+		ERROR, errcode(ERRCODE_DATA_CORRUPTED), errmsg("the distribution queue is damaged"),
+		errhint(
+			"Check the storage. A subscription that needs the damaged changes must be reinitialized or resynced."));
 }
 
 void
