@@ -203,6 +203,8 @@ frame_read_manifest(const Frame *frame, Bytes body, Manifest *manifest)
 {
 	manifest->stream = (int64) bytes_take64(&body);
 	manifest->pieces = (int) bytes_take32(&body);
+	if (manifest->stream <= 0 || manifest->pieces < 0)
+		bytes_report_damage();
 	manifest->bytes = bytes_take64(&body);
 	manifest->nundone = bytes_take_count(&body);
 	manifest->undone = palloc(manifest->nundone * sizeof(UndoneRange));

@@ -207,6 +207,32 @@ take_articles(Bytes *source)
 	return articles;
 }
 
+static bool
+is_sound_column(const ShapeColumn *column)
+{
+	return column->attnum > 0 && column->attnum <= MaxHeapAttributeNumber &&
+		   column->binary_type == value_binary_type(column->binary_type);
+}
+
+/* Is it such as shape_of_relation() or shape_of_record() makes?  Readers rely on that. */
+static bool
+is_sound(const Shape *shape)
+{
+	bool has_key = false;
+
+	for (int i = 0; i < shape->ncolumns; i++)
+	{
+		if (!is_sound_column(&shape->columns[i]))
+			return false;
+		has_key |= shape->columns[i].is_key;
+	}
+	if (shape_is_record(shape->relid))
+		return shape->ncolumns == 1 && shape->articles != NIL;
+	if (shape->identity == IDENTITY_KEY)
+		return has_key;
+	return shape->identity == IDENTITY_WHOLE_ROW || shape->identity == IDENTITY_NONE;
+}
+
 Shape *
 shape_decode(Bytes encoded)
 {
@@ -232,9 +258,9 @@ shape_decode(Bytes encoded)
 		column->is_key = bytes_take8(&encoded) != 0;
 		column->is_generated = bytes_take8(&encoded) != 0;
 		column->is_always_identity = bytes_take8(&encoded) != 0;
-		if (column->binary_type != value_binary_type(column->binary_type))
-			bytes_report_damage();
 	}
+	if (!is_sound(shape))
+		bytes_report_damage();
 	return shape;
 }
 

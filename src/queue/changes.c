@@ -55,6 +55,9 @@ take_shape(ChangeCursor *cursor)
 		row_check(change->old_row, cursor->shape->ncolumns);
 	if (change->new_row != NULL)
 		row_check(change->new_row, cursor->shape->ncolumns);
+	if (shape_is_record(cursor->shape->relid) &&
+		(change->new_row == NULL || row_value_at(change->new_row, 0).size < 0))
+		bytes_report_damage();
 }
 
 /* The change and its shape last until the next call. */

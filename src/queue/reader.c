@@ -153,6 +153,22 @@ find_covering_row(XLogRecPtr lsn, bool with_frame, QueueRow *row)
 	return refuse_damage(search_main_stream(lsn, with_frame, row));
 }
 
+/* Readers advance by the LSNs in a frame, and would skip rows or never end if those were wrong. */
+static void
+open_transactions(const QueueRow *row, Frame *frame)
+{
+	FrameTransaction transaction;
+	XLogRecPtr lsn = row->after;
+	Frame rest;
+
+	frame_open(frame, row->frame);
+	for (rest = *frame; frame_next_transaction(&rest, &transaction); lsn = transaction.position.lsn)
+		if (transaction.position.lsn <= lsn)
+			bytes_report_damage();
+	if (lsn != row->last.lsn)
+		bytes_report_damage();
+}
+
 /*
  * Opens the frame that holds the transaction after lsn; it may begin with earlier ones.
  * Returns false at the head, and at a gap.
@@ -164,7 +180,7 @@ queue_read_after(XLogRecPtr lsn, Frame *frame)
 
 	if (find_covering_row(lsn + 1, true, &row) != FOUND_ROW)
 		return false;
-	frame_open(frame, row.frame);
+	open_transactions(&row, frame);
 	return true;
 }
 

@@ -211,6 +211,10 @@ feed_receive(Message *message, Bytes *body)
 	message->stream = (int64) bytes_take64(&messages);
 	message->lsn = bytes_take64(&messages);
 	*body = bytes_take_sized(&messages);
+	if (message->kind > MESSAGE_WATERMARK ||
+		(message->kind == MESSAGE_PIECE &&
+		 (message->stream <= 0 || message->piece < 0 || message->piece == PG_INT32_MAX)))
+		bytes_report_damage();
 	return true;
 }
 
