@@ -50,6 +50,11 @@ static const char create_tables[] =
 	"  at timestamptz NOT NULL DEFAULT clock_timestamp(), lsn pg_lsn, table_name text NOT NULL,"
 	"  key text, kind text NOT NULL, resolution text NOT NULL, local_row text, remote_row text,"
 	"  PRIMARY KEY (token, id));"
+
+	/* A built-in subscriber of this database would stop for want of them: see catalog/hiding.c. */
+	" IF current_setting('is_superuser')::bool AND EXISTS (SELECT FROM pg_publication WHERE puballtables) THEN"
+	"  UPDATE pg_class SET relrewrite = oid WHERE relnamespace = 'replicate'::regnamespace"
+	"   AND relkind = 'r' AND starts_with(relname, 'subscriber_') AND relrewrite = 0; END IF;"
 	" END $$";
 
 /* We run the statements that are stored there, so their owner must be able to do what we can. */

@@ -354,6 +354,9 @@ on_startup(LogicalDecodingContext *context, OutputPluginOptions *options, bool i
 				errmsg("only the log reader can use the output plugin \"replicate\""),
 				errhint("Use replicate.create_publication() to capture changes."));
 	options->output_type = OUTPUT_PLUGIN_BINARY_OUTPUT;
+
+	/* For the marks: see catalog/hiding.c. */
+	options->receive_rewrites = true;
 	if (change_context == NULL)
 	{
 		MemoryContext caller = MemoryContextSwitchTo(TopMemoryContext);

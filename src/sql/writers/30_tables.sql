@@ -12,7 +12,7 @@
 
 CREATE VIEW replicate.writer_triggers AS
 SELECT t.oid AS id, tgrelid AS relid, m[1] AS mode, m[2]::int AS node, tgenabled = 'A' AS is_enabled
-  FROM pg_catalog.pg_trigger t, regexp_match(tgname, '^replicate_([a-z]+)_(\d+)_') m
+  FROM pg_catalog.pg_trigger t, regexp_match(tgname, E'^replicate_([a-z]+)_(\\d+)_') m
  WHERE tgfoid = 'replicate.stamp_row'::regproc AND tgisinternal;
 
 -- NULL removes them.

@@ -18,7 +18,7 @@ LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
 $$;
 
 CREATE FUNCTION replicate.quote_option(value text) RETURNS text LANGUAGE sql IMMUTABLE
-    RETURN '''' || regexp_replace(value, '([''\\])', '\\\1', 'g') || '''';
+    RETURN '''' || regexp_replace(value, E'([''\\\\])', E'\\\\\\1', 'g') || '''';
 
 -- The address from which the other node has seen this one come, with our own port, database and user.
 CREATE FUNCTION replicate.guess_own_dsn(address text) RETURNS text
@@ -531,7 +531,7 @@ END
 $$;
 CREATE TRIGGER explain_missing_extension BEFORE UPDATE OF last_error ON replicate.subscription_state FOR EACH ROW
     WHEN (NEW.error_code IN ('42883', '3F000') AND NEW.last_error IS DISTINCT FROM OLD.last_error
-          AND NEW.last_error ~ '\mreplicate\.\w+\(|"replicate"')
+          AND NEW.last_error ~ E'\\mreplicate\\.\\w+\\(|"replicate"')
     EXECUTE FUNCTION replicate.explain_missing_extension();
 ALTER TABLE replicate.subscription_state ENABLE ALWAYS TRIGGER explain_missing_extension;
 
