@@ -98,7 +98,7 @@ RETURNS void LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     s replicate.subscription_settings := (SELECT o FROM replicate.subscription_settings o WHERE o.id = subscription);
 BEGIN
-    PERFORM replicate.require_trust('let another node write');
+    PERFORM replicate.require_trust('let another node write'), replicate.require_trusted_address(s);
     PERFORM replicate.fail('feature_not_supported', problem, hint) FROM (VALUES
         (NOT EXISTS (SELECT FROM replicate.publication_settings p WHERE p.id = s.publication_id),
          'a remote distributor''s subscribers cannot write', 'Subscribe on a publisher that has its own queue.'),

@@ -89,26 +89,6 @@ END
 $$;
 COMMENT ON FUNCTION replicate.row_lineage IS 'Tells which node has last changed a row, and when.';
 
--- A foreign key's rows that have no parent
-CREATE FUNCTION replicate.count_orphans(key pg_constraint) RETURNS bigint
-LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
-DECLARE
-    orphans bigint;
-BEGIN
-    EXECUTE (
-        SELECT format('SELECT count(*) FROM ONLY %s c WHERE num_nulls(%s) = 0'
-                      ' AND NOT EXISTS (SELECT FROM %s p WHERE %s)',
-                      key.conrelid::regclass, string_agg(format('c.%I', c.attname), ', '), key.confrelid::regclass,
-                      string_agg(format('p.%I OPERATOR(%s.%s) c.%I', p.attname, oprnamespace::regnamespace, oprname,
-                                        c.attname), ' AND '))
-          FROM unnest(key.conkey, key.confkey, key.conpfeqop) k(child, parent, equality)
-          JOIN pg_attribute c ON (c.attrelid, c.attnum) = (key.conrelid, child)
-          JOIN pg_attribute p ON (p.attrelid, p.attnum) = (key.confrelid, parent)
-          JOIN pg_operator o ON o.oid = equality) INTO orphans;
-    RETURN orphans;
-END
-$$;
-
 -- For validate().  Peers agree on each row, but one may have deleted the parent of another's child.
 CREATE FUNCTION replicate.report_orphans(subscription int, table_id oid) RETURNS void
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
@@ -118,7 +98,7 @@ DECLARE
 BEGIN
     FOR finding IN
         SELECT format('%s rows of table %s break foreign key %I', orphans, table_id::regclass, conname)
-          FROM (SELECT conname, replicate.count_orphans(k) AS orphans FROM pg_constraint k
+          FROM (SELECT conname, replicate.count_dangling(k) AS orphans FROM pg_constraint k
                  WHERE link.role = 'peer' AND conrelid = table_id AND contype = 'f' AND NOT EXISTS (
                      SELECT FROM pg_constraint WHERE oid = k.conparentid AND conrelid = table_id) OFFSET 0) c
          WHERE orphans > 0
