@@ -10,10 +10,8 @@
 #include "apply/destination.h"
 #include "apply/meter.h"
 #include "apply/sources.h"
+#include "apply/statement.h"
 #include "conflict/exchange.h"
-
-/* They stay prepared on the subscriber until the session ends. */
-#define MOST_FORGOTTEN_STATEMENTS 20000
 
 /* About half a second of the subscriber's time */
 #define MOST_REVISITED_STATEMENTS 1000000
@@ -143,6 +141,46 @@ destination_target(Destination *destination, Bytes encoded_shape)
 	return target;
 }
 
+/* A session may be in no state to deallocate it now, so each does when it next writes. */
+static void
+forget_prepared(Destination *destination, const Prepared *prepared)
+{
+	MemoryContext caller = MemoryContextSwitchTo(destination->context);
+
+	for (int stream = 0; stream < MOST_STREAMS; stream++)
+	{
+		Destination *session = stream == 0 ? destination : destination->sessions[stream];
+
+		if ((prepared->streams & 1U << stream) != 0)
+			session->forgotten = lappend(session->forgotten, pstrdup(prepared->name));
+	}
+	MemoryContextSwitchTo(caller);
+}
+
+static void
+deallocate_forgotten(Destination *destination)
+{
+	ListCell *cell;
+
+	foreach(cell, destination->forgotten)
+		pipeline_deallocate(destination->remote, lfirst(cell));
+	list_free_deep(destination->forgotten);
+	destination->forgotten = NIL;
+}
+
+static void
+forget_target(Destination *destination, Target *target)
+{
+	ListCell *cell;
+
+	foreach(cell, target->statements)
+	{
+		forget_prepared(destination, &((Statement *) lfirst(cell))->prepared);
+		forget_prepared(destination, &((Statement *) lfirst(cell))->handover);
+	}
+	MemoryContextDelete(target->context);
+}
+
 /* Call this after DDL on the subscriber's table, when nothing refers to its targets. */
 void
 destination_forget_targets(Destination *destination, Route *route)
@@ -157,11 +195,9 @@ destination_forget_targets(Destination *destination, Route *route)
 		Target *other = outdated->other_shape;
 
 		outdated->other_shape = other->other_shape;
-		MemoryContextDelete(other->context);
+		forget_target(destination, other);
 	}
-	destination->forgotten_statements += list_length(outdated->statements);
-	destination->is_worn |= destination->forgotten_statements > MOST_FORGOTTEN_STATEMENTS;
-	MemoryContextDelete(outdated->context);
+	forget_target(destination, outdated);
 }
 
 void
@@ -283,6 +319,7 @@ destination_check_targets(Destination *destination, const List *targets)
 
 	if (targets == NIL)
 		return;
+	deallocate_forgotten(destination);
 	foreach(cell, targets)
 	{
 		const Target *target = lfirst(cell);

@@ -61,7 +61,7 @@ typedef struct Destination
 	int64 revision; /* of the position row */
 	uint64 rollbacks;
 	int64 statements_revisited; /* by the subscriber, on account of DDL */
-	int forgotten_statements;
+	List *forgotten;			/* names of statements that are still to be deallocated */
 	Planner planner;
 
 	bool takes_ddl;	 /* now, as opposed to after the first copy is complete */

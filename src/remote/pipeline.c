@@ -234,6 +234,14 @@ pipeline_execute(Remote *remote, Prepared *statement, Arguments arguments, int64
 	await(remote, NULL, expected_rows, tag);
 }
 
+/* Frees the subscriber's memory of a statement that this connection has prepared. */
+void
+pipeline_deallocate(Remote *remote, const char *name)
+{
+	pipeline_run(remote, psprintf("DEALLOCATE %s", name), 0, NULL, NULL);
+	remote->statements_prepared--;
+}
+
 static Prepared *
 shared_statement(Remote *remote, const char *sql)
 {

@@ -31,6 +31,7 @@ extern void pipeline_run(Remote *remote, const char *sql, int nparameters,
 						 const char *const *parameters, const void *tag);
 extern void pipeline_execute(Remote *remote, Prepared *statement, Arguments arguments,
 							 int64 expected_rows, const void *tag);
+extern void pipeline_deallocate(Remote *remote, const char *name);
 extern void pipeline_keep_rows(Remote *remote, RemoteRows **rows);
 extern void pipeline_fetch(Remote *remote, const char *sql, Arguments arguments, RemoteRows **rows);
 extern bool pipeline_begin_copy(Remote *remote, const char *sql, const void *tag);
