@@ -13,6 +13,7 @@
 #include "api/passwords.h"
 #include "api/recovery.h"
 #include "capture/fence.h"
+#include "catalog/hiding.h"
 #include "catalog/query.h"
 #include "conflict/stamp.h"
 #include "remote/connection.h"
@@ -78,6 +79,7 @@ _PG_init(void)
 	hooks_install();
 	fence_install();
 	passwords_install_hooks();
+	hiding_install();
 	if (IsBinaryUpgrade)
 		upgrade_install_check();
 	else

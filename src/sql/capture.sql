@@ -24,6 +24,8 @@ COMMENT ON FUNCTION replicate.resume_capture IS 'Starts the log reader where it 
 CREATE FUNCTION replicate.adopt() RETURNS void
 LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
     SELECT replicate.begin_administration();
+    -- pg_upgrade does not keep them hidden.
+    SELECT replicate.hide_tables();
     SELECT replicate.wake_definitions();
     -- Two copies would count to the same number, and a restored one to a lower.
     UPDATE replicate.capture_settings

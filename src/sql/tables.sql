@@ -40,6 +40,29 @@ BEGIN
 END
 $$;
 
+/*
+ * Must precede the first row of a new table: see catalog/hiding.c.  A table that is hidden still needs a
+ * replica identity, or a publication FOR ALL TABLES would forbid updates and deletes.
+ */
+CREATE FUNCTION replicate.hide_tables() RETURNS void
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    t record;
+BEGIN
+    FOR t IN
+        SELECT c.oid, reltoastrelid, relreplident
+          FROM pg_extension e JOIN pg_depend ON (refclassid, refobjid, deptype) = (e.tableoid, e.oid, 'e')
+          JOIN pg_class c ON (classid, objid) = (c.tableoid, c.oid)
+         WHERE extname = 'replicate' AND relkind = 'r' AND relrewrite = 0
+    LOOP
+        IF t.relreplident = 'd' AND NOT EXISTS (SELECT FROM pg_index WHERE indrelid = t.oid AND indisprimary) THEN
+            EXECUTE format('ALTER TABLE %s REPLICA IDENTITY FULL', t.oid::regclass);
+        END IF;
+        UPDATE pg_class SET relrewrite = oid WHERE oid IN (t.oid, t.reltoastrelid);
+    END LOOP;
+END
+$$;
+
 -- The configuration, and what the workers record.  Users see these through the views.
 
 CREATE TABLE replicate.capture_state (
@@ -57,7 +80,6 @@ CREATE TABLE replicate.capture_state (
     last_error text,
     hint       text
 );
-INSERT INTO replicate.capture_state DEFAULT VALUES;
 
 -- Apart from the state, so that an open administrative transaction never blocks a worker.
 CREATE TABLE replicate.capture_settings (
@@ -75,7 +97,6 @@ CREATE TABLE replicate.capture_settings (
     distributor_epoch bigint,
     distributed_versions int[] NOT NULL DEFAULT '{}'
 );
-INSERT INTO replicate.capture_settings DEFAULT VALUES;
 
 -- See recovery/30_lineage.sql.
 CREATE TABLE replicate.server_runs (
@@ -308,7 +329,6 @@ CREATE INDEX ON replicate.requested_checks (subscription_id, relid);
 
 -- Always empty: see capture/marks.c.
 CREATE TABLE replicate.marks (kind "char" NOT NULL, value bigint NOT NULL);
-ALTER TABLE replicate.marks REPLICA IDENTITY FULL;
 
 CREATE TABLE replicate.skip_log (
     id              bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
@@ -323,6 +343,10 @@ CREATE TABLE replicate.skip_log (
     applied_at      timestamptz
 );
 CREATE INDEX ON replicate.skip_log (subscription_id, lsn);
+
+SELECT replicate.hide_tables();
+INSERT INTO replicate.capture_state DEFAULT VALUES;
+INSERT INTO replicate.capture_settings DEFAULT VALUES;
 
 -- These stay too small for autovacuum to look at, and the planner would take them for ten pages each.
 ANALYZE replicate.capture_state, replicate.capture_settings, replicate.publication_settings,
