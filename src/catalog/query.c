@@ -157,21 +157,6 @@ catalog_query(const char *sql, int nparameters, const char *const *parameters)
 	return rows;
 }
 
-/* Opens a query on users' tables, in a transaction. */
-Portal
-catalog_open_named_cursor(const char *name, const char *sql, Snapshot snapshot, int options)
-{
-	Portal portal;
-
-	PushActiveSnapshot(snapshot);
-	SPI_connect();
-	portal = SPI_cursor_open_with_args(name, sql, 0, NULL, NULL, NULL, true,
-									   CURSOR_OPT_NO_SCROLL | options);
-	SPI_finish();
-	PopActiveSnapshot();
-	return portal;
-}
-
 Rows *
 catalog_fetch(Portal portal, long count)
 {
