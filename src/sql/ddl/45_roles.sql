@@ -10,7 +10,7 @@
  * are compared before each DDL statement.  A key would make concurrent ones wait for each other.
  */
 CREATE TABLE replicate.role_names (role oid NOT NULL, name name NOT NULL);
-ALTER TABLE replicate.role_names REPLICA IDENTITY FULL;
+SELECT replicate.hide_tables();
 INSERT INTO replicate.role_names SELECT oid, rolname FROM pg_catalog.pg_authid;
 
 CREATE TYPE replicate.role_dependent AS (role oid, key bigint, deptype "char");
