@@ -1,5 +1,43 @@
 -- Who may call and read what.
 
+-- What users call, what the views and listings need for that, and the views that show no rows.
+CREATE FUNCTION replicate.administration_privileges() RETURNS SETOF text
+LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
+    SELECT 'EXECUTE ON FUNCTION ' || oid::regprocedure FROM pg_proc
+     WHERE pronamespace = 'replicate'::regnamespace
+       AND (obj_description(oid, 'pg_proc') IS NOT NULL
+            OR proname IN ('read_pending', 'read_commands', 'is_pulled', 'read_pulled_pending')
+            OR 'pg_monitor'::regrole IN (SELECT grantee FROM aclexplode(proacl)))
+    UNION ALL
+    SELECT 'SELECT ON ' || oid::regclass FROM pg_class
+     WHERE relnamespace = 'replicate'::regnamespace
+       AND (relname = 'validations' OR 'pg_monitor'::regrole IN (SELECT grantee FROM aclexplode(relacl)))
+$$;
+
+CREATE FUNCTION replicate.change_administration(call text, command text, role text) RETURNS void
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    PERFORM replicate.require_superuser(call, 'Only a superuser chooses the administrators.');
+    PERFORM replicate.find_role(role);
+    EXECUTE (SELECT string_agg(format(command, privilege, role), '; ')
+               FROM replicate.administration_privileges() privilege);
+END
+$$;
+
+CREATE FUNCTION replicate.grant_administration(role text) RETURNS void
+LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+    SELECT replicate.change_administration('grant_administration', 'GRANT %s TO %I', role)
+$$;
+COMMENT ON FUNCTION replicate.grant_administration IS
+    'Lets a role administer replication in this database, for the tables that it can read.';
+
+CREATE FUNCTION replicate.revoke_administration(role text) RETURNS void
+LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+    SELECT replicate.change_administration('revoke_administration', 'REVOKE %s FROM %I', role)
+$$;
+COMMENT ON FUNCTION replicate.revoke_administration IS
+    'Takes that back. The publications and subscriptions that the role has made go on.';
+
 -- Nobody but superusers, whatever the default privileges say, except as is granted below.
 DO $$
 DECLARE

@@ -92,6 +92,7 @@ BEGIN
     RETURN replicate.ask_subscriber(dsn, NOT replicate.caller_is_superuser(), format($query$
         SELECT NOT pg_try_advisory_xact_lock((%s)::bigint) AS is_self,
                pg_is_in_recovery() AS is_standby,
+               current_setting('server_version_num')::int AS version,
                quote_ident(current_user) AS role, quote_ident(current_database()) AS database,
                has_database_privilege(current_database(), 'CREATE') AS may_create,
                has_parameter_privilege('session_replication_role', 'SET') AS may_replicate
@@ -135,32 +136,103 @@ LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
     SELECT replicate.fail(code, problem, fix) FROM replicate.subscriber_findings(dsn) WHERE NOT ok
 $$;
 
-CREATE FUNCTION replicate.check_setup(dsn text DEFAULT NULL)
+-- SQL for the rights that the subscriber's role needs for a publication's schemas and tables, as they are there.
+CREATE FUNCTION replicate.table_rights_query(p replicate.publication_settings) RETURNS text
+LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
+    SELECT format($query$
+        WITH tables AS (
+            SELECT t.*, n.oid AS schema_id, c.oid AS relid, c.oid IS NULL OR takes_ddl AS creates
+              FROM jsonb_to_recordset(%L) t(schema name, name name, owner text, takes_ddl boolean, forces boolean)
+              LEFT JOIN pg_namespace n ON nspname = schema
+              LEFT JOIN pg_class c ON (relnamespace, relname) = (n.oid, name))
+        SELECT 'subscriber role may use schema ' || quote_ident(schema),
+               -- An owner that lacks the right is lent it while its DDL runs.
+               has_schema_privilege(schema_id, right_name || ' WITH GRANT OPTION')
+               OR has_schema_privilege(schema_id, right_name) AND (owner IS NULL OR has_schema_privilege(
+                   coalesce(pg_get_userbyid(to_regrole(owner)), 'public'), schema_id, right_name)),
+               format('GRANT %%s ON SCHEMA %%I TO %%I WITH GRANT OPTION;', right_name, schema, current_user)
+          FROM tables, unnest('{USAGE, CREATE}'::text[]) right_name
+         WHERE schema_id IS NOT NULL AND (creates OR right_name = 'USAGE')
+        UNION ALL
+        SELECT 'subscriber role may write the existing tables', has_table_privilege(relid, right_name),
+               format('GRANT %%s ON %%I.%%I TO %%I;', right_name, schema, name, current_user)
+          FROM tables, unnest('{SELECT, INSERT, UPDATE, DELETE, TRUNCATE}'::text[]) right_name
+         WHERE relid IS NOT NULL
+        UNION ALL
+        SELECT 'subscriber role is not held back by row security',
+               rolsuper OR rolbypassrls OR NOT coalesce(row_security_active(relid), forces),
+               format('ALTER ROLE %%I BYPASSRLS;', current_user)
+          FROM tables, pg_roles WHERE rolname = current_user
+        $query$, coalesce(jsonb_agg(jsonb_build_object(
+               'schema', parts[1], 'name', parts[2], 'owner', replicate.script_lesser_role(relowner),
+               'takes_ddl', p.replicate_ddl AND relnamespace = ANY (replicate.published_schemas(p)),
+               'forces', relrowsecurity AND relforcerowsecurity AND copy_of IS NULL)), '[]'))
+      FROM replicate.published JOIN pg_class c ON c.oid = relid, parse_ident(target) parts
+     WHERE publication_id = p.id
+$$;
+
+-- The same for the owners that the first copy would need.  Their code runs by way of a temporary table.
+CREATE FUNCTION replicate.owner_rights_query(p replicate.publication_settings, version int) RETURNS text
+LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
+    SELECT string_agg(format($query$
+        SELECT 'subscriber role may act as role ' || %1$L,
+               NOT (%2$s) OR to_regrole(%1$L) IS NULL AND rolcreaterole OR rolsuper,
+               CASE WHEN to_regrole(%1$L) IS NULL THEN 'CREATE ROLE ' || %1$L || ' NOLOGIN; ' ELSE '' END
+               || format('GRANT %%s TO %%I;', %1$L, current_user)
+          FROM pg_roles WHERE rolname = current_user
+        UNION ALL
+        SELECT 'subscriber role and owners may use temporary tables',
+               has_database_privilege(coalesce(rolname, 'public'), current_database(), 'TEMP'),
+               format('GRANT TEMPORARY ON DATABASE %%I TO %%s;', current_database(),
+                      coalesce(quote_ident(rolname), 'PUBLIC'))
+          FROM unnest(ARRAY[quote_ident(current_user), %1$L]) name LEFT JOIN pg_roles ON oid = to_regrole(name)
+        $query$, substr(object, length('role ') + 1), guard), 'UNION ALL')
+      FROM replicate.script_articles(p.id, version) WHERE starts_with(object, 'role ')
+$$;
+
+-- A remote publisher's tables are not known here.
+CREATE FUNCTION replicate.rights_findings(dsn text, publication int) RETURNS SETOF replicate.finding
+LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
+    WITH query(text) AS (
+        SELECT string_agg(concat('(', replicate.table_rights_query(p), ')', ' UNION ALL '
+                   || replicate.owner_rights_query(p, (replicate.describe_subscriber(dsn) -> 'version')::int)),
+                   ' UNION ALL ')
+          FROM replicate.publication_settings p WHERE id = publication OR publication IS NULL)
+    SELECT item, bool_and(ok), '42501', NULL,
+           'On the subscriber, run: ' || string_agg(DISTINCT fix, ' ') FILTER (WHERE NOT ok)
+      FROM query, jsonb_to_recordset((replicate.ask_subscriber(dsn, NOT replicate.caller_is_superuser(),
+               'SELECT jsonb_agg(r)::text AS rights FROM (' || text || ') r(item, ok, fix)')::jsonb
+               ->> 'rights')::jsonb) r(item text, ok boolean, fix text)
+     GROUP BY item ORDER BY item
+$$;
+
+CREATE FUNCTION replicate.check_setup(dsn text DEFAULT NULL, publication text DEFAULT NULL)
 RETURNS TABLE (item text, ok boolean, fix text)
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
+    source int := CASE WHEN publication IS NOT NULL THEN (replicate.find_publication(publication)).id END;
     findings replicate.finding[];
     hint text;
 BEGIN
-    RETURN QUERY
-        SELECT f.item, f.ok, CASE WHEN NOT f.ok THEN f.fix END
-          FROM replicate.publisher_findings(
-                   (dsn IS NOT NULL OR NOT EXISTS (SELECT FROM replicate.subscription_settings))::int) f;
-    IF dsn IS NULL THEN
-        RETURN;
-    END IF;
+    PERFORM replicate.refuse_option('publication applies only to a subscriber', 'Pass its dsn too.')
+      WHERE publication IS NOT NULL AND dsn IS NULL;
+    findings := ARRAY(SELECT f FROM replicate.publisher_findings(
+        (dsn IS NOT NULL OR NOT EXISTS (SELECT FROM replicate.subscription_settings))::int) f);
+
     BEGIN
-        findings := ARRAY(SELECT f FROM replicate.subscriber_findings(dsn) f);
+        IF dsn IS NOT NULL THEN
+            item := 'connection to the subscriber';
+            findings := findings || (item, true, NULL, NULL, NULL)::replicate.finding
+                        || ARRAY(SELECT f FROM replicate.subscriber_findings(dsn) f);
+            item := 'subscriber can have the published objects';
+            findings := findings || ARRAY(SELECT f FROM replicate.rights_findings(dsn, source) f);
+        END IF;
     EXCEPTION WHEN OTHERS THEN
         GET STACKED DIAGNOSTICS hint = PG_EXCEPTION_HINT;
-        RETURN QUERY VALUES ('connection to the subscriber', false, concat_ws(E'\n', SQLERRM, hint));
-        RETURN;
+        findings := findings || (item, false, NULL, NULL, concat_ws(E'\n', SQLERRM, hint))::replicate.finding;
     END;
-    RETURN QUERY
-        VALUES ('connection to the subscriber', true, NULL)
-        UNION ALL
-        SELECT f.item, f.ok, CASE WHEN NOT f.ok THEN f.fix END FROM unnest(findings) f;
+    RETURN QUERY SELECT f.item, f.ok, CASE WHEN NOT f.ok THEN f.fix END FROM unnest(findings) f;
 END
 $$;
 COMMENT ON FUNCTION replicate.check_setup IS
-    'Checks the settings of this server and, given a connection string, of a subscriber.';
+    'Checks the settings of this server and, given a connection string, a subscriber and its role''s rights.';
