@@ -29,6 +29,9 @@
 /* A large transaction has little to fold, so its parts can be smaller. */
 #define PART_SIZE (3 * 1024 * 1024)
 
+/* Another writer goes over a batch several times, which is quick while it stays in the cache. */
+#define EXCHANGED_SIZE ((int64) 2 * 1024 * 1024)
+
 #define STRETCH_STEP_US 8000
 #define LARGEST_SIZE ((int64) 16 * 1024 * 1024)
 
@@ -173,6 +176,8 @@ size_limit(const BatchReader *reader, int64 size)
 {
 	int64 steps = remote_round_trip(reader->destination->remote) / STRETCH_STEP_US;
 
+	if (reader->destination->exchange != NULL)
+		size = Min(size, EXCHANGED_SIZE);
 	return task_share(Min(size * (1 + steps), LARGEST_SIZE));
 }
 

@@ -93,6 +93,11 @@ judge_at_site(Contest *contest, Claim *claim)
 		claim->stored.state = VERSION_JUDGED;
 	}
 	take_row(contest, claim);
+
+	/* Most verdicts only confirm what the site has. */
+	if (claim->is_verdict)
+		claim->writes =
+			!local_is_same(contest->table, claim->result, contest_current(contest, claim));
 }
 
 static bool
