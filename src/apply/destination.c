@@ -223,20 +223,23 @@ destination_note_ddl(Destination *destination)
 void
 destination_use_planner(Destination *destination, Planner planner)
 {
-	const char *values[] = {
-		planner == PLANNER_PROBING ? "off" : "on",
-		planner == PLANNER_HASHING ? "off" : "on",
-		planner == PLANNER_ORDINARY ? "auto" : "force_generic_plan",
+	/* In the order of the parameters.  The sort of a merge join is to hold a batch. */
+	static const char *const settings[][5] = {
+		[PLANNER_ORDINARY] = {"on", "on", "on", "auto", NULL},
+		[PLANNER_PROBING] = {"off", "on", "on", "force_generic_plan", NULL},
+		[PLANNER_MERGING] = {"off", "off", "off", "force_generic_plan", "64MB"},
+		[PLANNER_HASHING] = {"on", "off", "on", "force_generic_plan", NULL},
 	};
 
 	if (planner == PLANNER_UNKNOWN || planner == destination->planner)
 		return;
 	destination->set_planner.sql =
 		"SELECT set_config('enable_seqscan', $1, false), set_config('enable_bitmapscan', $1, false),"
-		" set_config('enable_nestloop', $2, false), set_config('plan_cache_mode', $3, false),"
-		" set_config('enable_indexscan', 'on', false), set_config('enable_hashjoin', 'on', false)";
+		" set_config('enable_nestloop', $2, false), set_config('enable_hashjoin', $3, false),"
+		" set_config('plan_cache_mode', $4, false), set_config('work_mem', $5, false),"
+		" set_config('enable_indexscan', 'on', false), set_config('enable_mergejoin', 'on', false)";
 	pipeline_execute(destination->remote, &destination->set_planner,
-					 (Arguments){lengthof(values), values}, ANY_ROW_COUNT, NULL);
+					 (Arguments){lengthof(settings[0]), settings[planner]}, ANY_ROW_COUNT, NULL);
 	destination->planner = planner;
 }
 

@@ -18,6 +18,7 @@
 #include "conflict/exchange.h"
 
 #define LARGEST_SMALL_SEARCH 8
+#define SMALLEST_MERGE 100
 
 typedef struct TrackedRow
 {
@@ -238,6 +239,14 @@ assign(Fold *fold, TrackedRow *row)
 	command_add_row(statement->command, row->net);
 }
 
+/* A merge sorts the keys twice, which is quick only if they come in order, as sort_key() has it. */
+static bool
+is_cheap_to_merge(const Target *target)
+{
+	return target->can_scan_keys && target->columns[target->keys[0]].is_plain &&
+		   target->columns[target->keys[0]].collation[0] == '\0';
+}
+
 /* Chooses what suits the number of rows. */
 static void
 finish_command(Command *command)
@@ -252,8 +261,10 @@ finish_command(Command *command)
 		form.is_small = count <= LARGEST_SMALL_SEARCH;
 	else if (count == 1)
 		form.is_single = !target->runs_as_owner && command->statement->nparameters > 0;
-	else if (form.kind == STATEMENT_UPDATE && target->replaces_rows)
+	else if (form.kind == STATEMENT_UPDATE && target->detour == DETOUR_REPLACE)
 		form.kind = STATEMENT_REPLACE;
+	else if (form.kind == STATEMENT_UPDATE && count >= SMALLEST_MERGE)
+		form.is_merged = is_cheap_to_merge(target);
 	command->statement = statement_for(target, form);
 	if (target->has_unique_key)
 		sort_rows((NetRow *) command->rows.data, count);
@@ -334,7 +345,8 @@ routine_command(const Change *change)
 static bool
 is_barrier(const Change *change)
 {
-	return change->operation == OPERATION_TRUNCATE || change->target->keeps_order;
+	return change->operation == OPERATION_TRUNCATE || change->target->keeps_order ||
+		   change->target->detour == DETOUR_IN_ORDER;
 }
 
 /* Returns how many of the changes make a run.  One table has one shape throughout a run. */
@@ -406,7 +418,8 @@ is_replacing_seen(Destination *destination, const Target *target)
 /*
  * Where updates collide, unique values are likely to be changing hands.  Until
  * fold_forget_failures(), the table's rows are then deleted and inserted anew, which gets past that
- * in one statement.  The failure must be due to the rows, and have been rolled back.
+ * in one statement, or else are not folded.  The failure must be due to the rows, and have been
+ * rolled back.
  */
 void
 fold_note_failure(Destination *destination, const RemoteFailure *failure)
@@ -418,11 +431,14 @@ fold_note_failure(Destination *destination, const RemoteFailure *failure)
 		return;
 	statement = ((const Command *) failure->tag)->statement;
 	if (statement == NULL || statement->form.kind != STATEMENT_UPDATE ||
-		command_count(failure->tag) == 1 || is_replacing_seen(destination, statement->target))
+		statement->target->detour != DETOUR_NONE)
 		return;
-	statement->target->replaces_rows = true;
+	statement->target->detour =
+		command_count(failure->tag) == 1 || is_replacing_seen(destination, statement->target)
+			? DETOUR_IN_ORDER
+			: DETOUR_REPLACE;
 	caller = MemoryContextSwitchTo(destination->context);
-	destination->replaced_targets = lappend(destination->replaced_targets, statement->target);
+	destination->detoured_targets = lappend(destination->detoured_targets, statement->target);
 	MemoryContextSwitchTo(caller);
 }
 
@@ -431,10 +447,10 @@ fold_forget_failures(Destination *destination)
 {
 	ListCell *cell;
 
-	foreach(cell, destination->replaced_targets)
-		((Target *) lfirst(cell))->replaces_rows = false;
-	list_free(destination->replaced_targets);
-	destination->replaced_targets = NIL;
+	foreach(cell, destination->detoured_targets)
+		((Target *) lfirst(cell))->detour = DETOUR_NONE;
+	list_free(destination->detoured_targets);
+	destination->detoured_targets = NIL;
 }
 
 static Command *

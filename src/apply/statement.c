@@ -95,7 +95,8 @@ key_condition(const Statement *statement)
 	for (int i = 0; i < target->nkeys; i++)
 	{
 		const TargetColumn *column = &target->columns[target->keys[i]];
-		bool forces_probe = i == 0 && !column->is_array && !statement->form.is_single;
+		bool forces_probe =
+			i == 0 && !column->is_array && !statement->form.is_single && !statement->form.is_merged;
 
 		appendStringInfo(condition, "%st.%s::%s%s %s %su.k%d%s", i > 0 ? " AND " : "", column->name,
 						 column->base_type, column->collation, column->equality,
@@ -103,6 +104,16 @@ key_condition(const Statement *statement)
 						 forces_probe ? "])" : "");
 	}
 	return condition->data;
+}
+
+/* One index scan over all the keys beats a probe for each.  They are the first parameter. */
+static char *
+scan_condition(const Target *target)
+{
+	const TargetColumn *key = &target->columns[target->keys[0]];
+
+	return psprintf("t.%s::%s%s %s ANY (%s)", key->name, key->base_type, key->collation,
+					key->equality, array_parameter(key, 1));
 }
 
 static char *
@@ -170,6 +181,13 @@ typedef struct Match
 static Match
 match_rows(Statement *statement)
 {
+	if (statement->form.is_merged)
+	{
+		statement->planner = PLANNER_MERGING;
+		return (Match){
+			"", source_query(statement),
+			psprintf("%s AND %s", scan_condition(statement->target), key_condition(statement))};
+	}
 	if (statement->target->has_unique_key)
 	{
 		statement->planner = PLANNER_PROBING;
@@ -195,16 +213,8 @@ build_delete(Statement *statement)
 
 	add_key_parameters(statement);
 	match = match_rows(statement);
-	if (target->has_unique_key && target->nkeys == 1 && !statement->form.is_single)
-	{
-		const TargetColumn *key = &target->columns[target->keys[0]];
-
-		/* One index scan over all the keys beats a probe for each. */
-		if (key->wire_type != TEXTOID || strcmp(key->base_type, "text") == 0)
-			return psprintf("DELETE FROM %s t WHERE t.%s::%s%s %s ANY (%s)", target->relation,
-							key->name, key->base_type, key->collation, key->equality,
-							array_parameter(key, 1));
-	}
+	if (target->can_scan_keys && !statement->form.is_single)
+		return psprintf("DELETE FROM %s t WHERE %s", target->relation, scan_condition(target));
 	return psprintf("%sDELETE FROM %s t USING %s u WHERE %s", with_clause(&match), target->relation,
 					match.source, match.condition);
 }
@@ -433,8 +443,8 @@ is_same_form(const StatementForm *a, const StatementForm *b)
 {
 	return a->kind == b->kind && a->operation == b->operation && a->changes_key == b->changes_key &&
 		   a->is_small == b->is_small && a->is_single == b->is_single &&
-		   a->only_reads == b->only_reads && a->is_scoped == b->is_scoped && a->key == b->key &&
-		   bms_equal(a->absent, b->absent);
+		   a->is_merged == b->is_merged && a->only_reads == b->only_reads &&
+		   a->is_scoped == b->is_scoped && a->key == b->key && bms_equal(a->absent, b->absent);
 }
 
 /* Returns the target's statement of that form, which is built on first use. */

@@ -31,6 +31,7 @@ typedef enum Planner
 	PLANNER_UNKNOWN,
 	PLANNER_ORDINARY,
 	PLANNER_PROBING,
+	PLANNER_MERGING,
 	PLANNER_HASHING
 } Planner;
 
@@ -44,6 +45,7 @@ typedef struct StatementForm
 	bool is_scoped;	 /* a fetch that leaves out other partitions' rows in a shared table */
 	bool is_small;	 /* for rows without a unique key: few enough to look for one by one */
 	bool is_single;	 /* it takes the values of one row, and no arrays */
+	bool is_merged;	 /* with one index scan over all the keys */
 	const DeferrableKey *key;
 } StatementForm;
 

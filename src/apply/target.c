@@ -330,6 +330,18 @@ has_bytewise_key(const Target *target)
 	return target->has_unique_key;
 }
 
+/* Every partition would be searched for all of them. */
+static bool
+can_scan_keys(const Target *target, bool is_partitioned)
+{
+	const TargetColumn *key;
+
+	if (!target->has_unique_key || target->nkeys > 1 || is_partitioned)
+		return false;
+	key = &target->columns[target->keys[0]];
+	return key->wire_type == key->type;
+}
+
 static void
 check_table(const char *name, const RemoteRows *table)
 {
@@ -473,6 +485,7 @@ target_complete(Remote *remote, Target *target, const Description *description)
 	read_keys(target, description->keys);
 	target->can_split = has_bytewise_key(target) && remote_boolean(table, 0, "has_one_exact_index");
 
+	target->can_scan_keys = can_scan_keys(target, remote_boolean(table, 0, "is_partitioned"));
 	read_owner(target, table, description->needs);
 	find_routines(remote, target);
 	target->can_copy &= !target->runs_as_owner;

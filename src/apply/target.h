@@ -59,6 +59,14 @@ typedef struct Allotment
 	int64 changes;
 } Allotment;
 
+/* How updates get past unique values that change hands: see fold_note_failure() */
+typedef enum Detour
+{
+	DETOUR_NONE,
+	DETOUR_REPLACE, /* as deletes and inserts */
+	DETOUR_IN_ORDER /* one by one */
+} Detour;
+
 typedef struct Target
 {
 	MemoryContext context;
@@ -90,6 +98,7 @@ typedef struct Target
 	int *keys;			 /* indexes of the key columns; those of the unique index, in its order */
 	bool keys_adjoin;	 /* they are a run of columns, in order */
 	bool has_unique_key; /* else rows are matched by their text, and may have duplicates */
+	bool can_scan_keys;	 /* the index can look for an array of them as it is sent */
 	bool keeps_order;	 /* triggers or rules see every change */
 	bool is_exchanged;	 /* its changes go to the other node's engine, and all of this is unknown */
 	bool can_split;		 /* rows whose keys have different bytes can never collide */
@@ -101,7 +110,7 @@ typedef struct Target
 	struct Target *other_shape; /* links the table's targets in a ring */
 	uint64 run_serial;			/* of the last run of changes that it was part of */
 	int commands_in_run;
-	bool replaces_rows; /* see fold_note_failure() */
+	Detour detour;
 	Allotment allotment;
 	uint64 send_serial; /* of the last commands that were sent */
 } Target;

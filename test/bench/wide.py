@@ -24,6 +24,12 @@ def wide_workloads(scale: float) -> dict[str, Workload]:
         rows, "id int PRIMARY KEY, mood mood, tags text[], marks int[], span int4range, spot spot",
         "i, 'calm', ARRAY['a' || i, 'b'], ARRAY[i, i + 1, i + 2], int4range(i, i + 9), ROW(i, 'here')::spot",
         "id = k", "mood = 'glad', marks = marks || k")
+    swaps = Workload(
+        "CREATE TABLE t (id int PRIMARY KEY, seat int UNIQUE);",
+        f"INSERT INTO t SELECT i, i FROM generate_series(1, {rows}) i;",
+        transactions(rows // 8, """
+            UPDATE t SET seat = NULL WHERE id = 2 * i; UPDATE t SET seat = 2 * i WHERE id = 2 * i - 1;
+            UPDATE t SET seat = 2 * i - 1 WHERE id = 2 * i"""))
     return {
         "uuid_keys": churn(rows, "id uuid PRIMARY KEY, n int, note text", "md5(i::text)::uuid, 0, md5(i::text)",
                            "id = md5(k::text)::uuid", "n = n + 1"),
@@ -41,12 +47,8 @@ def wide_workloads(scale: float) -> dict[str, Workload]:
                 for p in range(256))),
         "keyless": churn(rows, "id int, n int, note text", *plain[1:],
                          "CREATE INDEX ON t (id); ALTER TABLE t REPLICA IDENTITY FULL;"),
-        "swapped_values": Workload(
-            "CREATE TABLE t (id int PRIMARY KEY, seat int UNIQUE);",
-            f"INSERT INTO t SELECT i, i FROM generate_series(1, {rows}) i;",
-            transactions(rows // 8, """
-                UPDATE t SET seat = NULL WHERE id = 2 * i; UPDATE t SET seat = 2 * i WHERE id = 2 * i - 1;
-                UPDATE t SET seat = 2 * i - 1 WHERE id = 2 * i""")),
+        "swapped_values": swaps,
+        "swapped_parents": swaps._replace(schema=swaps.schema + "CREATE TABLE child (id int PRIMARY KEY REFERENCES t);"),
         "restricted": churn(rows, *plain, "ALTER TABLE t ADD CHECK (n >= 0), OWNER TO owner;")._replace(
             roles="CREATE ROLE owner;"),
         "triggers": churn(rows, *plain)._replace(on_subscriber="""
