@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import ctypes.util
 import os
+import re
 import shutil
 import signal
 import socket
@@ -148,12 +149,13 @@ class Server:
     def pid(self) -> int:
         return int((self.data / "postmaster.pid").read_text().split()[0])
 
+    def children(self) -> list[str]:
+        return Path(f"/proc/{self.pid()}/task/{self.pid()}/children").read_text().split()
+
     def cpu_seconds(self) -> float:
         """CPU used so far by the postmaster and all its children, living or reaped."""
-        postmaster = self.pid()
-        children = Path(f"/proc/{postmaster}/task/{postmaster}/children").read_text().split()
         ticks = 0
-        for pid in [postmaster, *children]:
+        for pid in [self.pid(), *self.children()]:
             try:
                 ticks += sum(map(int, Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[11:15]))
             except (FileNotFoundError, ProcessLookupError):
@@ -166,6 +168,14 @@ class Server:
     def __exit__(self, *_: object) -> None:
         self.stop("immediate")
         shutil.rmtree(self.home, ignore_errors=True)
+
+
+def private_megabytes(pid: str) -> float:
+    """Zero for a process that has ended."""
+    try:
+        return sum(map(int, re.findall(r"RssAnon:\s*(\d+)", Path(f"/proc/{pid}/status").read_text()))) / 1024
+    except (FileNotFoundError, ProcessLookupError):
+        return 0
 
 
 def bindir_of(pg_config: str) -> Path:

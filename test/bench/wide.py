@@ -48,7 +48,7 @@ def wide_workloads(scale: float) -> dict[str, Workload]:
         "keyless": churn(rows, "id int, n int, note text", *plain[1:],
                          "CREATE INDEX ON t (id); ALTER TABLE t REPLICA IDENTITY FULL;"),
         "swapped_values": swaps,
-        "swapped_parents": swaps._replace(schema=swaps.schema + "CREATE TABLE child (id int PRIMARY KEY REFERENCES t);"),
+        "swapped_parents": swaps._replace(schema=swaps.schema + "CREATE TABLE child (id int REFERENCES t);"),
         "restricted": churn(rows, *plain, "ALTER TABLE t ADD CHECK (n >= 0), OWNER TO owner;")._replace(
             roles="CREATE ROLE owner;"),
         "triggers": churn(rows, *plain)._replace(on_subscriber="""

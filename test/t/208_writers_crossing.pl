@@ -13,16 +13,18 @@ my @all = my ($hub, $site) = hub_and_sites(
 	CREATE TABLE parent (id int PRIMARY KEY);
 	CREATE TABLE child (id int PRIMARY KEY, parent bigint REFERENCES parent ON DELETE CASCADE);
 	CREATE TABLE toy (id int PRIMARY KEY, child int REFERENCES child ON DELETE SET NULL);
+	CREATE TABLE pet (id int PRIMARY KEY, child int REFERENCES child ON DELETE SET DEFAULT);
 	CREATE TABLE doc (id int PRIMARY KEY, a jsonb, b jsonb);
 	INSERT INTO parent VALUES (1), (2); INSERT INTO child VALUES (1, 1), (2, 2);
-	INSERT INTO toy VALUES (1, 1), (2, 2); INSERT INTO doc VALUES (1, '1', '1')},
-	{ tables => '{parent, child, toy, doc}' }, [ $server, updates => 'queued' ]);
+	INSERT INTO toy VALUES (1, 1), (2, 2); INSERT INTO pet TABLE toy;
+	INSERT INTO doc VALUES (1, '1', '1')},
+	{ tables => '{parent, child, toy, pet, doc}' }, [ $server, updates => 'queued' ]);
 apart(\@all, $site => 'DELETE FROM parent', $hub => 'INSERT INTO child VALUES (3, 1)');
 agree(
-	\@all, 'TABLE parent; TABLE child ORDER BY id; TABLE toy ORDER BY id',
-	"1\n1|1\n3|1\n1|1\n2|", 'what has cascaded from a delete is taken back with it');
+	\@all, 'TABLE parent; TABLE child ORDER BY id; TABLE toy ORDER BY id; TABLE pet ORDER BY id',
+	"1\n1|1\n3|1\n1|1\n2|\n1|1\n2|", 'what has cascaded from a delete is taken back with it');
 is( conflicts_of($hub, "table_name, key ->> 'id', kind"),
-	join("\n", map { "public.$_|1|foreign_key" } qw(child parent toy)),
+	join("\n", map { "public.$_|1|foreign_key" } qw(child parent pet toy)),
 	'and recorded');
 
 apart(
