@@ -83,6 +83,7 @@ SELECT replicate.skip_transaction('s', :'lsn', '{item}');
 RESET ROLE;
 
 GRANT EXECUTE ON FUNCTION replicate.pending_transactions, replicate.read_pending,
+    replicate.is_pulled, replicate.read_pulled_pending,
     replicate.browse_commands, replicate.read_commands, replicate.skip_transaction TO regress_operator;
 SET ROLE regress_operator;
 SELECT tables FROM replicate.pending_transactions('s') WHERE NOT tables ? 'DDL';

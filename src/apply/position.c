@@ -21,7 +21,7 @@
 #define SUBSCRIBER_FORMAT "1"
 
 static const char create_tables[] =
-	"DO $$ BEGIN"
+	"DO $$ DECLARE revocation text; BEGIN"
 	" PERFORM pg_advisory_xact_lock(" POSITION_LOCK_CLASS ", 0);"
 	" IF to_regnamespace('replicate') IS NULL THEN CREATE SCHEMA replicate; END IF;"
 	" CREATE TABLE IF NOT EXISTS replicate.subscriber_positions (token uuid PRIMARY KEY,"
@@ -55,6 +55,13 @@ static const char create_tables[] =
 	" IF current_setting('is_superuser')::bool AND EXISTS (SELECT FROM pg_publication WHERE puballtables) THEN"
 	"  UPDATE pg_class SET relrewrite = oid WHERE relnamespace = 'replicate'::regnamespace"
 	"   AND relkind = 'r' AND starts_with(relname, 'subscriber_') AND relrewrite = 0; END IF;"
+
+	/* Default privileges would show others the conflicts, and let them write steps for us. */
+	" FOR revocation IN SELECT DISTINCT format('REVOKE ALL ON %s FROM %s', oid::regclass,"
+	"   coalesce(nullif(grantee, 0)::regrole::text, 'PUBLIC')) FROM pg_class, aclexplode(relacl)"
+	"  WHERE relnamespace = 'replicate'::regnamespace AND starts_with(relname, 'subscriber_')"
+	"   AND age(pg_class.xmin) <= 0 AND grantee <> relowner"
+	" LOOP EXECUTE revocation; END LOOP;"
 	" END $$";
 
 /* We run the statements that are stored there, so their owner must be able to do what we can. */
