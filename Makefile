@@ -22,7 +22,7 @@ SCRIPT_PARTS = $(addprefix $(top)src/sql/, \
 	schedules.sql $(call in_folder,recovery) $(filter-out pull/tables.sql,$(call in_folder,pull)) \
 	definitions.sql $(call in_folder,switchover) $(call in_folder,writers) \
 	$(addprefix distributor/, outlet.sql mirror.sql publishers.sql) \
-	cascades.sql topology.sql privileges.sql)
+	cascades.sql topology.sql insulation.sql privileges.sql)
 
 PG_CPPFLAGS = -I$(top)src -I$(libpq_srcdir)
 SHLIB_LINK_INTERNAL = $(libpq)
