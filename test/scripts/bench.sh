@@ -1,8 +1,7 @@
 #!/bin/bash
 # make bench: runs a program of test/bench. Besides the variables of sandbox.sh:
 #
-#   ARGS  the program (race, live, mend, skip, schemas, switchover, topologies, writers or check-cases)
-#         and its arguments; by default, race
+#   ARGS  the program and its arguments; by default, race
 
 source "$(dirname "$0")/sandbox.sh"
 
@@ -15,5 +14,5 @@ cd "$checkout" || exit
 # shellcheck disable=SC2086 # ARGS holds words and patterns
 set -- ${ARGS:-race}
 [[ -x test/bench/$1 ]] ||
-	die "ARGS must begin with race, live, mend, skip, schemas, switchover, topologies, writers or check-cases."
+	die "ARGS must begin with one of: $(find test/bench -type f -executable -printf '%f\n' | sort | xargs)"
 python3 -B "test/bench/$1" "${@:2}"
