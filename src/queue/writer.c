@@ -190,7 +190,7 @@ void
 writer_store_watermark(QueueWriter *writer, XLogRecPtr lsn)
 {
 	writer->watermark = Max(writer->watermark, lsn);
-	capture_store_watermark(writer->watermark);
+	capture_store_extent(writer->watermark, writer->head.lsn);
 }
 
 /* Moves on to a fresh segment if the open one is full.  Returns false if that has to wait. */

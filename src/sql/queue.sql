@@ -39,8 +39,9 @@ BEGIN
         IF publisher <> 0 THEN
             EXECUTE format('ALTER EXTENSION replicate ADD TABLE replicate.queue_%s', segment);
         END IF;
-        INSERT INTO replicate.queue_segments (number) VALUES (segment);
     END LOOP;
+    PERFORM replicate.hide_tables();
+    INSERT INTO replicate.queue_segments (number) SELECT generate_series(8 * publisher, 8 * publisher + 7);
 END
 $$;
 SELECT replicate.create_queue(0);
@@ -99,10 +100,13 @@ BEGIN
 END
 $$;
 
+CREATE FUNCTION replicate.truncate_segment(segment int) RETURNS void
+LANGUAGE c STRICT AS 'MODULE_PATHNAME', 'replicate_truncate_segment';
+
 CREATE FUNCTION replicate.empty_segment(segment int) RETURNS void
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
-    EXECUTE format('TRUNCATE replicate.queue_%s', segment);
+    PERFORM replicate.truncate_segment(segment);
     UPDATE replicate.queue_segments SET state = 'empty', needed_until = NULL, released_at = NULL
      WHERE number = segment;
 END
