@@ -1,0 +1,1 @@
+SELECT auditor.look();
