@@ -16,6 +16,7 @@
 
 #include "apply/conflict.h"
 #include "apply/position.h"
+#include "catalog/query.h"
 #include "sync/cut.h"
 #include "sync/initialize.h"
 #include "worker/agent.h"
@@ -89,6 +90,21 @@ catch_up_and_hand_over(Agent *agent)
 	return false;
 }
 
+/*
+ * The next agent may take long to see that nothing is left to load.  Until then loaders would come
+ * and go, and each would end that agent in the midst of its work.
+ */
+static void
+retire(void)
+{
+	/* A crash must not undo the handover once the queue is no longer kept for the loader. */
+	position_make_durable(survey);
+	catalog_query("UPDATE replicate.subscription_state SET loader_lsn = NULL"
+				  " WHERE id = $1::int AND loader_lsn IS NOT NULL"
+				  " RETURNING replicate.restart_agent(id)",
+				  PARAMETERS(integer_to_text(agent_subscription.id)));
+}
+
 static void
 run_loader(void)
 {
@@ -114,8 +130,10 @@ run_loader(void)
 		outcome = agent_start(&agent);
 	if (outcome == LOAD_RETRY)
 		registry_note_health();
-	else if (agent.applier == NULL || catch_up_and_hand_over(&agent))
+	else if (outcome == LOAD_GIVEN_UP)
 		registry_restart((WorkerKey){MyDatabaseId, WORKER_AGENT, subscription->id});
+	else if (agent.applier == NULL || catch_up_and_hand_over(&agent))
+		retire();
 }
 
 void
