@@ -265,6 +265,8 @@ CREATE TYPE replicate.pull_arguments AS (
 -- A condition runs beside the filter, and its errors could give away what that withholds.
 CREATE FUNCTION replicate.require_modest(role oid, publication int, a replicate.pull_arguments) RETURNS void
 LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
+    -- By itself, since the planner drops a call whose result cannot matter.
+    SELECT replicate.require_grant(publication, role);
     SELECT replicate.fail('insufficient_privilege', 'permission denied ' || what, hint)
       FROM replicate.offered_publications p, LATERAL (VALUES
                (a.condition IS NOT NULL, 'for a condition', 'Leave it out, or make the call on the distributor.'),
@@ -276,7 +278,7 @@ LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
      WHERE p.id = publication AND applies AND NOT replicate.is_superuser(role);
     SELECT replicate.fail('insufficient_privilege', format('permission denied to set parameter "%s"', key),
                           format('The grant fixes it at %s. Leave it out.', value))
-      FROM jsonb_each(replicate.require_grant(publication, role))
+      FROM jsonb_each(replicate.granted_parameters(publication, role))
      WHERE a.parameters -> key <> value;
 $$;
 
