@@ -62,7 +62,6 @@ GRANT USAGE ON SCHEMA replicate TO PUBLIC;
 
 -- These check for a grant: see pull/20_serve.sql.
 GRANT EXECUTE ON PROCEDURE replicate.relay_pull, replicate.serve_pull TO PUBLIC;
-GRANT EXECUTE ON FUNCTION replicate.is_pulled, replicate.read_pulled_pending TO PUBLIC;
 
 -- A pull subscriber asks its publisher for this, which pg_control_system() and pg_database tell anybody.
 GRANT EXECUTE ON FUNCTION replicate.origin TO PUBLIC;
