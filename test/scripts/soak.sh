@@ -4,7 +4,7 @@
 #   MODE            "faults" (the default): no transaction may be lost, doubled, torn or reordered
 #                   "steady": no faults; memory, connections and tables may not grow
 #   FAULTS          how many; by default, 1000
-#   MINUTES         how long the steady load runs; by default, 30
+#   MINUTES         how long the steady load runs; by default, 30. In the first few, caches still grow.
 #   RATE            its transactions a second; by default, 200
 #   REPLICATE_SEED  chooses the faults and their order; by default, 1
 
