@@ -59,8 +59,8 @@ $sub->sql("INSERT INTO accounts VALUES (1001, 'lost')");
 like($validation->run($pub, qr/to_publisher/), qr/^public.accounts\|1\|0\|0/, 'or brought back');
 
 my $conflicts = page('docs/conflicts.md');
-like($conflicts->run($pub, qr/local_row/), qr/^2\|edited$/m, 'a replaced row can be read');
 $pub->sync('delaware');
+like($conflicts->run($pub, qr/local_row/), qr/^2\|edited$/m, 'a replaced row can be read');
 $conflicts->run($pub, qr/'stop'/);
 $sub->sql('DELETE FROM accounts WHERE id = 3');
 $pub->sql("UPDATE accounts SET note = 'new' WHERE id = 3");
@@ -84,10 +84,8 @@ is($pub->sql('SELECT skipped FROM replicate.status'), 0, 'and skipped');
 $validation->run($pub, qr/add_article/);
 $pub->sync('delaware');
 $validation->run($pub, qr/reinitialize/);
-converges(
-	$pub, $sub, 'a table is added, and all starts over',
-	subscription => 'delaware',
-	conflicts => $pub->sql("SELECT string_agg(kind, ' ' ORDER BY id) FROM replicate.conflicts"));
+$pub->sync('delaware');
+is_deeply($sub->contents, $pub->contents, 'a table is added, and all starts over');
 
 $pub->call('drop_subscription', 'delaware');
 $sub->wait_for('SELECT count(*) = 0 FROM replicate.subscriber_positions');

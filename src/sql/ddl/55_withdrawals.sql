@@ -14,7 +14,6 @@ CREATE TABLE replicate.withdrawals (
     policy name
 );
 CREATE INDEX ON replicate.withdrawals (key);
-ALTER TABLE replicate.withdrawals REPLICA IDENTITY FULL;
 
 CREATE FUNCTION replicate.note_withdrawals(publication int, event jsonb) RETURNS void
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
