@@ -165,8 +165,8 @@ LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
                 'the owner of table %s cannot read the tables that it follows',
                 'Grant that role SELECT on them.'),
                (replicate.runs_foreign_code(l),
-                'table %s follows a table of another owner, whose filter uses more than what is built in',
-                'Give the tables one owner, or simplify that filter.')) v(applies, problem, hint)
+                'table %s follows a table of another owner, whose code would gain the rights of its own',
+                'Give the tables one owner.')) v(applies, problem, hint)
      WHERE l.publication_id = publication AND applies
 $$;
 

@@ -118,14 +118,16 @@ LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
     SELECT member FROM line
 $$;
 
--- A child is read as its owner, whose rights must not go to the code of another's filter.
+-- A child is read as its owner, and even planning that runs the code of the parent's indexes.
 CREATE FUNCTION replicate.runs_foreign_code(link replicate.join_links) RETURNS boolean
 LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
-    SELECT EXISTS (
-        SELECT FROM replicate.join_ancestors(link) ancestor JOIN pg_class a ON a.oid = ancestor
-          JOIN replicate.article_settings s ON (s.publication_id, s.relid) = (link.publication_id, ancestor),
-               replicate.filter_objects((s.options).filter), pg_class c
-         WHERE c.oid = link.child AND NOT pg_has_role(a.relowner, c.relowner, 'USAGE'))
+    WITH owners AS (
+        SELECT DISTINCT root, relowner
+          FROM unnest(ARRAY[link.child, link.parent]) root, replicate.descendants(ARRAY[root]) relid
+          JOIN pg_class c ON c.oid = relid)
+    SELECT EXISTS (SELECT FROM owners c, owners p
+                    WHERE (c.root, p.root) = (link.child, link.parent)
+                      AND NOT pg_has_role(p.relowner, c.relowner, 'USAGE'))
 $$;
 
 -- SQL for the published rows of a table, which is "t" followed by the depth unless that is 0.

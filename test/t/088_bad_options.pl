@@ -149,12 +149,15 @@ scenario $servers, 'rights', q{
 		'', 'built-in code');
 	fails_with($pub, $join, qr/cannot read/,
 		qr/SELECT/, "a parent that the child's owner cannot read");
-	$pub->sql("GRANT SELECT ON parent TO other; $join");
+	$pub->sql('GRANT SELECT ON parent TO other');
+	fails_with($pub, $join, qr/another owner/,
+		qr/one owner/, "a parent whose code would gain the rights of a child's owner");
+	$pub->sql("ALTER TABLE parent OWNER TO other; $join");
 	fails_with(
 		$pub,
-		article_call('alter_article', 'parent', row_filter => 'is_shown(id)'),
-		qr/another owner/,
-		qr/one owner/, "code that would gain the rights of a child's owner");
+		'ALTER TABLE parent OWNER TO clerk',
+		qr/no longer be valid/,
+		qr/alter_article/, 'also by DDL');
 };
 
 done_testing();
