@@ -77,7 +77,8 @@ replicate_ask_publisher(PG_FUNCTION_ARGS)
 	PG_RETURN_TEXT_P(cstring_to_text(rows->values[0]));
 }
 
-/* Takes a connection string and a query, and returns its first value.  No publisher need be known.
+/*
+ * Takes a connection string and a query, and returns its first value.  No publisher need be known.
  */
 Datum
 replicate_inspect_publisher(PG_FUNCTION_ARGS)

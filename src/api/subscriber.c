@@ -102,8 +102,10 @@ replicate_check_subscription(PG_FUNCTION_ARGS)
 	return end_visit(caller, address);
 }
 
-/* Returns how far the subscriber has any changes, after ending what a halted agent has left
- * running. */
+/*
+ * Returns how far the subscriber has any changes, after ending what a halted agent has left
+ * running.
+ */
 Datum
 replicate_ask_position(PG_FUNCTION_ARGS)
 {

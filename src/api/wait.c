@@ -95,8 +95,10 @@ replicate_halt_delivery(PG_FUNCTION_ARGS)
 	PG_RETURN_VOID();
 }
 
-/* Ends a remote publisher's queue writer, and keeps the next one waiting until the transaction
- * ends. */
+/*
+ * Ends a remote publisher's queue writer, and keeps the next one waiting until the transaction
+ * ends.
+ */
 Datum
 replicate_halt_capture(PG_FUNCTION_ARGS)
 {

@@ -8,9 +8,9 @@
 #include "postgres.h"
 
 #include "apply/admit.h"
+#include "apply/exchange.h"
 #include "apply/join.h"
 #include "apply/repair.h"
-#include "conflict/exchange.h"
 
 /* A hub takes whatever a site's publication has held at any time. */
 static Route *

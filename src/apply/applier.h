@@ -25,11 +25,7 @@ extern Applier *applier_create(Destination *destination);
 extern bool applier_step(Applier *applier, const QueueExtent *extent);
 extern bool applier_settle(Applier *applier);
 
-/* For transactions that are applied a step at a time */
-extern void applier_begin(Applier *applier, const Position *end);
 extern void applier_apply(Applier *applier, const Change *changes, int count,
 						  const Position *transaction);
-extern void applier_check_keys(Applier *applier, const Position *transaction);
-extern void applier_commit(Applier *applier, const Position *end);
 
 #endif

@@ -372,7 +372,8 @@ batch_follow_early(BatchReader *reader, const QueueExtent *extent)
 	return true;
 }
 
-/* Goes back to the subscriber's position.  The staged transaction is read anew when its turn comes.
+/*
+ * Goes back to the subscriber's position.  The staged transaction is read anew when its turn comes.
  */
 void
 batch_rewind(BatchReader *reader)
@@ -432,4 +433,15 @@ batch_read(BatchReader *reader, const QueueExtent *extent)
 	builder.batch->transactions = (BatchTransaction *) builder.transactions.data;
 	MemoryContextSwitchTo(caller);
 	return builder.batch;
+}
+
+/* Returns the commands for some of its whole transactions. */
+List *
+batch_fold(const Batch *batch, int first, int count)
+{
+	int first_change = batch->transactions[first].first_change;
+	List *commands = fold_changes(batch->changes + first_change,
+								  batch_end_of(batch, first + count - 1) - first_change);
+
+	return list_concat(commands, fold_duplicate_checks(commands));
 }

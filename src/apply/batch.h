@@ -63,6 +63,7 @@ typedef struct BatchReader
 
 extern Batch *batch_read(BatchReader *reader, const QueueExtent *extent);
 extern bool batch_follow_early(BatchReader *reader, const QueueExtent *extent);
+extern List *batch_fold(const Batch *batch, int first, int count);
 extern void batch_rewind(BatchReader *reader);
 extern bool batch_is_between_transactions(const BatchReader *reader);
 
@@ -72,6 +73,11 @@ batch_end_of(const Batch *batch, int transaction)
 	return transaction + 1 < batch->ntransactions
 			   ? batch->transactions[transaction + 1].first_change
 			   : batch->nchanges;
+}
+static inline const Position *
+batch_last_position(const Batch *batch)
+{
+	return &batch->transactions[batch->ntransactions - 1].position;
 }
 
 #endif

@@ -13,9 +13,9 @@
 #include "utils/memutils.h"
 
 #include "apply/command.h"
+#include "apply/exchange.h"
 #include "apply/owner.h"
 #include "apply/sequences.h"
-#include "conflict/exchange.h"
 
 /* Each set of unchanged large columns needs a statement of its own, and there can be very many. */
 #define MOST_STATEMENTS 500

@@ -8,10 +8,10 @@
 #include "utils/memutils.h"
 
 #include "apply/destination.h"
+#include "apply/exchange.h"
 #include "apply/meter.h"
 #include "apply/sources.h"
 #include "apply/statement.h"
-#include "conflict/exchange.h"
 
 /* About half a second of the subscriber's time */
 #define MOST_REVISITED_STATEMENTS 1000000

@@ -55,7 +55,7 @@ typedef struct Destination
 	struct Sources *sources;	  /* NULL unless this session has claimed the position */
 	struct Exchange *exchange;	  /* NULL unless the subscriber takes writes too */
 	struct Joins *joins;		  /* while it is holding */
-	List *detoured_targets;		  /* see fold_note_failure() */
+	List *detoured_targets;		  /* see retry.c */
 	List *lent_routes;			  /* those with a loan */
 	List *leaving;	/* OIDs of tables that are no articles, and may have changes queued */
 	int64 revision; /* of the position row */

@@ -72,7 +72,8 @@ has_met_other_shape(const Division *division, const Target *target)
 	return false;
 }
 
-/* Lists the tables that are new to the division.  Returns false if a change does not fit into it.
+/*
+ * Lists the tables that are new to the division.  Returns false if a change does not fit into it.
  */
 static bool
 survey(const Division *division, const Change *changes, int count, List **newcomers)
@@ -103,7 +104,8 @@ survey(const Division *division, const Change *changes, int count, List **newcom
 	return true;
 }
 
-/* Only that one checks deferrable keys and lends rights to owners.  Partitions may share a table.
+/*
+ * Only that one checks deferrable keys and lends rights to owners.  Partitions may share a table.
  */
 static bool
 needs_first_stream(const Target *target)

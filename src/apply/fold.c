@@ -14,8 +14,8 @@
 
 #include "common/hashfn.h"
 
+#include "apply/exchange.h"
 #include "apply/fold.h"
-#include "conflict/exchange.h"
 
 #define LARGEST_SMALL_SEARCH 8
 #define SMALLEST_MERGE 100
@@ -401,56 +401,6 @@ fold_changes(const Change *changes, int count)
 		}
 	}
 	return commands;
-}
-
-/* Whoever decodes the subscriber's WAL, or writes there beside us, could tell it from an update. */
-static bool
-is_replacing_seen(Destination *destination, const Target *target)
-{
-	return target->extra_columns != NIL ||
-		   remote_count(
-			   pipeline_query(destination->remote,
-							  "SELECT FROM pg_replication_slots WHERE database = current_database()"
-							  " UNION ALL SELECT FROM pg_constraint WHERE confrelid = $1",
-							  (Arguments){PARAMETERS(integer_to_text(target->remote_relid))})) > 0;
-}
-
-/*
- * Where updates collide, unique values are likely to be changing hands.  Until
- * fold_forget_failures(), the table's rows are then deleted and inserted anew, which gets past that
- * in one statement, or else are not folded.  The failure must be due to the rows, and have been
- * rolled back.
- */
-void
-fold_note_failure(Destination *destination, const RemoteFailure *failure)
-{
-	const Statement *statement;
-	MemoryContext caller;
-
-	if (failure->sqlerrcode != ERRCODE_UNIQUE_VIOLATION || exchange_delivers(destination))
-		return;
-	statement = ((const Command *) failure->tag)->statement;
-	if (statement == NULL || statement->form.kind != STATEMENT_UPDATE ||
-		statement->target->detour != DETOUR_NONE)
-		return;
-	statement->target->detour =
-		command_count(failure->tag) == 1 || is_replacing_seen(destination, statement->target)
-			? DETOUR_IN_ORDER
-			: DETOUR_REPLACE;
-	caller = MemoryContextSwitchTo(destination->context);
-	destination->detoured_targets = lappend(destination->detoured_targets, statement->target);
-	MemoryContextSwitchTo(caller);
-}
-
-void
-fold_forget_failures(Destination *destination)
-{
-	ListCell *cell;
-
-	foreach(cell, destination->detoured_targets)
-		((Target *) lfirst(cell))->detour = DETOUR_NONE;
-	list_free(destination->detoured_targets);
-	destination->detoured_targets = NIL;
 }
 
 static Command *

@@ -27,8 +27,6 @@ typedef struct Change
 } Change;
 
 extern List *fold_changes(const Change *changes, int count);
-extern void fold_note_failure(Destination *destination, const RemoteFailure *failure);
-extern void fold_forget_failures(Destination *destination);
 extern List *fold_duplicate_checks(const List *commands);
 extern List *fold_table_checks(const List *targets);
 

@@ -12,8 +12,8 @@
 #include "utils/builtins.h"
 #include "utils/timestamp.h"
 
+#include "apply/inventory.h"
 #include "apply/lineage.h"
-#include "apply/position.h"
 #include "catalog/publisher.h"
 #include "publisher/link.h"
 #include "queue/reader.h"
@@ -172,7 +172,7 @@ lineage_redo_mends(Destination *destination)
 
 	if (undone->count == 0)
 		return;
-	position_store_outdated(destination, subscription->token, rows_text(undone, 0, "relids"));
+	inventory_store_outdated(destination, subscription->token, rows_text(undone, 0, "relids"));
 	store_mended_at(destination, rows_text(undone, 0, "at"));
 	catalog_query(
 		"SELECT replicate.log_event($1, 'mending', 'the subscriber was restored to before a resync')",

@@ -14,6 +14,9 @@
 #include "utils/timestamp.h"
 
 #include "apply/admit.h"
+#include "apply/commit.h"
+#include "apply/exchange.h"
+#include "apply/inventory.h"
 #include "apply/join.h"
 #include "apply/meter.h"
 #include "apply/migration.h"
@@ -22,7 +25,6 @@
 #include "apply/repair.h"
 #include "apply/sequences.h"
 #include "apply/steps.h"
-#include "conflict/exchange.h"
 #include "queue/changes.h"
 #include "queue/reader.h"
 #include "task.h"
@@ -143,16 +145,16 @@ take_effect(Destination *destination, const Rows *effects, int row)
 	}
 	destination_forget_targets(destination, route);
 	if (strcmp(effect, "joins") == 0 && has_tables(destination, rows_text(effects, row, "tables")))
-		position_store_joined(destination, route, rows_integer(effects, row, "article"),
-							  rows_text(effects, row, "target"));
+		inventory_store_joined(destination, route, rows_integer(effects, row, "article"),
+							   rows_text(effects, row, "target"));
 	else if (strcmp(effect, "joins") == 0)
 		destination->is_worn = true; /* a fresh agent has it loaded */
 	else if (strcmp(effect, "leaves") == 0)
-		position_store_left(destination, route);
+		inventory_store_left(destination, route);
 	else if (strcmp(effect, "reloads") == 0 && destination->joins != NULL)
 		join_note_all(destination->joins, relid);
 	else if (strcmp(effect, "alters") == 0)
-		position_store_name(destination, route, rows_text(effects, row, "target"));
+		inventory_store_name(destination, route, rows_text(effects, row, "target"));
 	route->may_have_kept_rows = true;
 }
 
@@ -171,14 +173,14 @@ apply_ddl(Migration *migration, const char *record)
 	Destination *destination = migration->destination;
 	Rows *effects =
 		catalog_query("SELECT * FROM replicate.record_effects($1::jsonb)", PARAMETERS(record));
-	char *places = concerns_all_tables(effects) ? position_locate_tables(destination) : NULL;
+	char *places = concerns_all_tables(effects) ? inventory_locate_tables(destination) : NULL;
 
-	applier_check_keys(migration->applier, &migration->position);
+	commit_check_keys(migration->applier, &migration->position);
 	if (!exchange_delivers(destination) ||
 		exchange_takes_steps(destination, record, migration->position.lsn))
 		run_steps(destination, record);
 	if (places != NULL)
-		position_store_names(destination, places);
+		inventory_store_names(destination, places);
 	for (int row = 0; row < effects->count; row++)
 		take_effect(destination, effects, row);
 	destination_finish_or_raise(destination);
@@ -282,7 +284,7 @@ apply_transaction(Migration *migration)
 
 	meter_begin(migration->position.lsn, cursor->manifest.stream);
 	repair_note_place(migration->position.lsn, NULL);
-	applier_begin(migration->applier, &migration->position);
+	commit_begin(migration->applier, &migration->position);
 	destination_finish_or_raise(migration->destination);
 	while (changes_next(cursor))
 	{
@@ -296,7 +298,7 @@ apply_transaction(Migration *migration)
 	}
 	apply_run(migration);
 	request_checks(migration);
-	applier_commit(migration->applier, &migration->position);
+	commit_now(migration->applier, &migration->position);
 	repair_note_place(InvalidXLogRecPtr, NULL);
 	MemoryContextSwitchTo(caller);
 }

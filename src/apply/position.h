@@ -15,32 +15,13 @@ extern bool position_tables_exist(Remote *remote);
 extern void position_claim(Destination *destination);
 extern bool position_is_intact(Destination *destination, Oid *table);
 extern bool position_load(Destination *destination, bool locks);
-extern char *position_load_routes(Destination *destination);
-extern void position_store_outdated(Destination *destination, const char *token,
-									const char *relids);
-extern void position_follow_renames(Destination *destination);
 extern void position_reset(Destination *destination, const Position *start);
 extern void position_move(Destination *destination, const Position *start, const Position *end);
 extern void position_make_durable(Destination *destination);
 extern void position_store_schema_lsn(Destination *destination, XLogRecPtr lsn);
 extern bool position_loader_precedes(Destination *destination, XLogRecPtr lsn);
-extern void position_store_planned(Destination *destination, Route *route, int64 article,
-								   const char *target);
-extern void position_store_joined(Destination *destination, Route *route, int64 article,
-								  const char *target);
-extern void position_store_tables(Destination *destination, const char *tables,
-								  const char *outdated);
-extern void position_store_departures(Destination *destination);
-extern char *position_locate_tables(Destination *destination);
-extern void position_store_names(Destination *destination, const char *places);
-extern void position_store_name(Destination *destination, const Route *route, const char *target);
-extern void position_store_left(Destination *destination, Route *route);
 extern void position_give_up(Destination *destination, const char *agent_token);
-extern void position_store_filling(Destination *destination, Oid relid);
-extern void position_store_loaded(Destination *destination, Route *route, const Cut *cut);
-extern void position_store_loan(Destination *destination, Route *route, XLogRecPtr lsn);
 extern bool position_hand_over(Destination *destination, const char *agent_token);
-extern void position_settle_loans(Destination *destination, XLogRecPtr lsn);
 extern bool position_is_taken_over(Remote *remote, const char *token);
 extern void position_forget(Remote *remote, const char *token);
 

@@ -13,8 +13,8 @@
 
 #include "apply/blockers.h"
 #include "apply/conflict.h"
+#include "apply/inventory.h"
 #include "apply/join.h"
-#include "apply/position.h"
 #include "apply/repair.h"
 #include "apply/source.h"
 #include "task.h"
@@ -176,7 +176,7 @@ borrow_row(const Repair *repair, Row key_row)
 	Row row = source_fetch_row(repair->destination, repair->target, key_row);
 
 	if (row != NULL)
-		position_store_loan(repair->destination, route_of(repair), repair->transaction->lsn);
+		inventory_store_loan(repair->destination, route_of(repair), repair->transaction->lsn);
 	return row;
 }
 

@@ -11,7 +11,8 @@
 #include "apply/position.h"
 #include "apply/share.h"
 
-/* A further stream holds this while it may commit.  pg_locks shows it much like the agent's lock.
+/*
+ * A further stream holds this while it may commit.  pg_locks shows it much like the agent's lock.
  */
 #define STREAM_LOCK "(" POSITION_LOCK_CLASS "::bigint << 32) + hashtext($1)::oid::bigint"
 
@@ -31,26 +32,15 @@ share_begin(Destination *session)
 				 PARAMETERS(session->subscription->token), NULL);
 }
 
-static char *
-oid_array(const List *relids)
-{
-	StringInfo elements = makeStringInfo();
-	ListCell *cell;
-
-	foreach(cell, relids)
-		append_item(elements, ",", integer_to_text(lfirst_oid(cell)));
-	return psprintf("{%s}", elements->data);
-}
-
 void
 share_store(Destination *session, const Division *division, int stream, XLogRecPtr lsn)
 {
-	pipeline_run(session->remote,
-				 "INSERT INTO replicate.subscriber_shares VALUES ($1, $2, $3, $4, $5, $6)",
-				 PARAMETERS(session->subscription->token, lsn_to_text(lsn), integer_to_text(stream),
-							integer_to_text(division->nstreams), oid_array(division->split_tables),
-							oid_array(division->whole_tables[stream])),
-				 NULL);
+	pipeline_run(
+		session->remote, "INSERT INTO replicate.subscriber_shares VALUES ($1, $2, $3, $4, $5, $6)",
+		PARAMETERS(session->subscription->token, lsn_to_text(lsn), integer_to_text(stream),
+				   integer_to_text(division->nstreams), oids_to_text(division->split_tables),
+				   oids_to_text(division->whole_tables[stream])),
+		NULL);
 }
 
 /* Part of the transaction that moves the position past them. */

@@ -45,7 +45,8 @@ source_serve_shape(Bytes *request, StringInfo reply)
 	table_close(relation, AccessShareLock);
 }
 
-/* Returns the table's shape as the stream would name it now, which is empty if the table is gone.
+/*
+ * Returns the table's shape as the stream would name it now, which is empty if the table is gone.
  */
 Bytes
 source_shape(Oid relid)
@@ -200,7 +201,8 @@ is_published(const Source *source, const char *join_condition, TupleTableSlot *s
 	return found;
 }
 
-/* Appends if the active snapshot has a published row with that key, and then its ctid and values.
+/*
+ * Appends if the active snapshot has a published row with that key, and then its ctid and values.
  */
 static void
 look_up(const Source *source, Relation index, const char *join_condition, Row key_row,

@@ -67,7 +67,8 @@ hash_row_versions(Relation relation)
 	return hash;
 }
 
-/* Changes whenever a publisher's upstream may have.  It is cheap, and runs no code of the table's.
+/*
+ * Changes whenever a publisher's upstream may have.  It is cheap, and runs no code of the table's.
  */
 uint64
 sources_stamp(int32 publisher)
@@ -153,7 +154,8 @@ sources_attach(Destination *destination)
 	destination->sources = MemoryContextAllocZero(destination->context, sizeof(Sources));
 }
 
-/* The open transaction changes which tables take rows.  by_ddl: the publisher's own may be new too.
+/*
+ * The open transaction changes which tables take rows.  by_ddl: the publisher's own may be new too.
  */
 void
 sources_note_tables(Destination *destination, bool by_ddl)

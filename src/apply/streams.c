@@ -13,7 +13,8 @@
 #include "apply/share.h"
 #include "apply/streams.h"
 
-/* A stream may wait behind a session that waits for another stream, unseen by deadlock detection.
+/*
+ * A stream may wait behind a session that waits for another stream, unseen by deadlock detection.
  */
 static const char limit_lock_waits[] = "SET LOCAL lock_timeout = '1s'";
 
@@ -40,6 +41,18 @@ streams_session(Destination *destination, int stream)
 	return destination->sessions[stream];
 }
 
+/* A later agent can end the transaction of a further stream: see share_fence(). */
+Destination *
+streams_begin_one(Destination *destination, int stream)
+{
+	Destination *session = streams_session(destination, stream);
+
+	destination_begin(session);
+	if (stream > 0)
+		share_begin(session);
+	return session;
+}
+
 /* The first stream has begun, and has moved or locked the position. */
 void
 streams_begin(Destination *destination)
@@ -47,13 +60,8 @@ streams_begin(Destination *destination)
 	destination_finish_or_raise(destination);
 	for (int stream = 0; stream < count_streams(destination); stream++)
 	{
-		Destination *session = streams_session(destination, stream);
+		Destination *session = stream > 0 ? streams_begin_one(destination, stream) : destination;
 
-		if (stream > 0)
-		{
-			destination_begin(session);
-			share_begin(session);
-		}
 		pipeline_run(session->remote, limit_lock_waits, NO_PARAMETERS, NULL);
 	}
 }

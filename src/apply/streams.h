@@ -9,6 +9,7 @@
 
 extern Destination *streams_session(Destination *destination, int stream);
 
+extern Destination *streams_begin_one(Destination *destination, int stream);
 extern void streams_begin(Destination *destination);
 extern void streams_send(Destination *destination, const List *shares);
 extern bool streams_succeed(Destination *destination);

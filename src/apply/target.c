@@ -459,7 +459,8 @@ target_ask(Remote *remote, const Target *target, Description *description)
 	pipeline_fetch(remote, needs_query, name, &description->needs);
 }
 
-/* Fills in all that the subscriber knows.  If there are apply routines, it needs an empty pipeline.
+/*
+ * Fills in all that the subscriber knows.  If there are apply routines, it needs an empty pipeline.
  */
 void
 target_complete(Remote *remote, Target *target, const Description *description)

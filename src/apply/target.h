@@ -59,7 +59,7 @@ typedef struct Allotment
 	int64 changes;
 } Allotment;
 
-/* How updates get past unique values that change hands: see fold_note_failure() */
+/* How updates get past unique values that change hands: see retry.c */
 typedef enum Detour
 {
 	DETOUR_NONE,

@@ -196,7 +196,8 @@ attempt(Destination *destination, const Batch *batch)
 	return conflicts != NIL;
 }
 
-/* Applies a batch that has failed, in the open transaction.  Returns false if it has done nothing.
+/*
+ * Applies a batch that has failed, in the open transaction.  Returns false if it has done nothing.
  */
 bool
 triage_apply(Destination *destination, const Batch *batch)

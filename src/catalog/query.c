@@ -20,6 +20,7 @@
 
 #include "catalog/publisher.h"
 #include "catalog/query.h"
+#include "format/bytes.h"
 
 /* Starts a transaction unless one is open, and says which.  The memory context stays. */
 bool
@@ -208,6 +209,18 @@ char *
 integer_to_text(int64 value)
 {
 	return psprintf(INT64_FORMAT, value);
+}
+
+/* As an array */
+char *
+oids_to_text(const List *relids)
+{
+	StringInfo list = makeStringInfo();
+	ListCell *cell;
+
+	foreach(cell, relids)
+		append_item(list, ",", integer_to_text(lfirst_oid(cell)));
+	return psprintf("{%s}", list->data);
 }
 
 char *

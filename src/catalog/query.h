@@ -40,6 +40,7 @@ extern bool rows_boolean(const Rows *rows, int row, const char *column);
 extern XLogRecPtr rows_lsn(const Rows *rows, int row, const char *column);
 
 extern char *integer_to_text(int64 value);
+extern char *oids_to_text(const List *relids);
 extern char *lsn_to_text(XLogRecPtr lsn);
 extern XLogRecPtr lsn_from_text(const char *text);
 

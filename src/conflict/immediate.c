@@ -27,6 +27,7 @@
 #include "conflict/key.h"
 #include "conflict/receive.h"
 #include "format/frame.h"
+#include "format/writers.h"
 #include "remote/pipeline.h"
 
 #define FRAME_SIZE (3 * 1024 * 1024)
@@ -364,12 +365,6 @@ immediate_prepare(Versions *versions, int64 stamp)
 	return is_immediate;
 }
 
-static char *
-ending_statement(const char *name, bool commits)
-{
-	return psprintf("%s PREPARED %s", commits ? "COMMIT" : "ROLLBACK", quote_literal_cstr(name));
-}
-
 /* The transaction is over, so no error may leave this. */
 static void
 tell_hub(bool has_committed)
@@ -381,7 +376,7 @@ tell_hub(bool has_committed)
 	{
 		remote_set_deadline(hub,
 							TimestampTzPlusMilliseconds(GetCurrentTimestamp(), ENDING_PATIENCE_MS));
-		remote_run(hub, ending_statement(prepared_as, has_committed));
+		remote_run(hub, writers_ending_statement(prepared_as, has_committed));
 		remote_set_deadline(hub, DT_NOEND);
 	}
 	PG_CATCH();
@@ -405,29 +400,4 @@ immediate_end(bool has_committed)
 	events = NULL;
 	has_begun = false;
 	prepared_as[0] = '\0';
-}
-
-/* The session may be doing the same, and be first. */
-void
-immediate_resolve_doubts(Remote *remote, int32 node)
-{
-	RemoteRows *doubts = remote_query(remote, "SELECT gid FROM replicate.doubts_of($1) gid",
-									  PARAMETERS(integer_to_text(node)));
-
-	for (int i = 0; i < remote_count(doubts); i++)
-	{
-		const char *name = remote_text(doubts, i, "gid");
-		Rows *outcome = catalog_query("SELECT replicate.has_committed($1)", PARAMETERS(name));
-
-		if (rows_text(outcome, 0, "has_committed") == NULL)
-			continue;
-		pipeline_run(remote, ending_statement(name, rows_boolean(outcome, 0, "has_committed")),
-					 NO_PARAMETERS, NULL);
-		if (pipeline_finish(remote) != NULL &&
-			remote_count(remote_query(remote, "SELECT FROM pg_prepared_xacts WHERE gid = $1",
-									  PARAMETERS(name))) > 0)
-			ereport(ERROR, errcode(ERRCODE_OBJECT_IN_USE),
-					errmsg("could not end prepared transaction \"%s\" on the publisher", name),
-					errhint("The publisher's log has the cause."));
-	}
 }

@@ -14,6 +14,5 @@ extern void immediate_note_event(const TriggerData *data, int32 node);
 extern bool immediate_has_rows(void);
 extern bool immediate_prepare(Versions *versions, int64 stamp);
 extern void immediate_end(bool has_committed);
-extern void immediate_resolve_doubts(Remote *remote, int32 node);
 
 #endif

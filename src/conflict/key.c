@@ -66,7 +66,8 @@ method_for(const TypeCacheEntry *type, Oid collation)
 	return OidIsValid(type->hash_extended_proc) ? KEY_BY_HASH : KEY_BY_TEXT;
 }
 
-/* Returns NULL if the table has no primary key.  Of other keys, two nodes could choose differently.
+/*
+ * Returns NULL if the table has no primary key.  Of other keys, two nodes could choose differently.
  */
 KeyEncoder *
 key_create_encoder(Relation relation)

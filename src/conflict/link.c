@@ -35,14 +35,6 @@ note_invalidation(Datum argument, Oid relid)
 	is_stale = true;
 }
 
-NodeRole
-link_parse_role(const char *role)
-{
-	if (strcmp(role, "hub") == 0)
-		return NODE_HUB;
-	return strcmp(role, "site") == 0 ? NODE_SITE : NODE_PEER;
-}
-
 static Link *
 read_link(int32 node)
 {
@@ -52,7 +44,7 @@ read_link(int32 node)
 
 	*link = (Link){
 		.publication = (int32) rows_integer(rows, 0, "publication"),
-		.role = link_parse_role(rows_text(rows, 0, "role")),
+		.role = writers_parse_role(rows_text(rows, 0, "role")),
 		.own_node = (int32) rows_integer(rows, 0, "own_node"),
 		.node = node,
 		.keeps_versions = rows_boolean(rows, 0, "keeps_versions"),

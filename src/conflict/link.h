@@ -5,16 +5,10 @@
 #ifndef REPLICATE_LINK_H
 #define REPLICATE_LINK_H
 
+#include "format/writers.h"
 #include "nodes/bitmapset.h"
 
 #include "format/shape.h"
-
-typedef enum NodeRole
-{
-	NODE_HUB,  /* the publisher of updating or merge subscribers */
-	NODE_SITE, /* such a subscriber */
-	NODE_PEER
-} NodeRole;
 
 typedef struct Link
 {
@@ -59,7 +53,6 @@ typedef struct Inbound
 	Rule rule;
 } Inbound;
 
-extern NodeRole link_parse_role(const char *role);
 extern const Link *link_load(int32 node);
 extern const Inbound *link_find_table(const Link *link, Bytes shape);
 extern double link_priority(const Link *link, int32 node);

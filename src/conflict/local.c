@@ -466,7 +466,8 @@ local_read(LocalTable *table, ItemPointerData tid)
 	return row.data;
 }
 
-/* Locks and returns, as ItemPointers, the rows that keep the one at tid from getting these values.
+/*
+ * Locks and returns, as ItemPointers, the rows that keep the one at tid from getting these values.
  */
 List *
 local_find_blockers(LocalTable *table, ItemPointerData tid, Row row)

@@ -107,7 +107,7 @@ plan_translation(LocalTable *table, const Inbound *inbound)
 }
 
 static Row
-translate(LocalTable *table, const Translation *translation, Row row)
+translate_row(LocalTable *table, const Translation *translation, Row row)
 {
 	StringInfoData out;
 	int start;
@@ -143,8 +143,8 @@ translate_change(LocalTable *table, const Translation *translation, FrameChange 
 		row_check(change->old_row, ncolumns);
 	if (change->new_row != NULL && !row_check(change->new_row, ncolumns) && change->old_row != NULL)
 		change->new_row = row_complete(change->new_row, change->old_row, ncolumns);
-	change->old_row = translate(table, translation, change->old_row);
-	change->new_row = translate(table, translation, change->new_row);
+	change->old_row = translate_row(table, translation, change->old_row);
+	change->new_row = translate_row(table, translation, change->new_row);
 }
 
 /* At a site, what follows a verdict is applied with it.  That may be one on an earlier change. */

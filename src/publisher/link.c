@@ -283,7 +283,8 @@ publisher_call(const char *name, Service service, const StringInfoData *request)
 	return session_receive(link->remote);
 }
 
-/* Lets a remote publisher begin a call early, in a joined transaction.  Any other drops the reply.
+/*
+ * Lets a remote publisher begin a call early, in a joined transaction.  Any other drops the reply.
  */
 void
 publisher_call_ahead(const char *name, Service service, const StringInfoData *request)

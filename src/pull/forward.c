@@ -120,7 +120,8 @@ pause_briefly(void)
 	ConditionVariableTimedSleep(&registry->changed, RECHECK_MS, wait_event_for(WAIT_FOR_WORKERS));
 }
 
-/* Keeps the agent from hanging up, and says if the link is up by the deadline and the first error.
+/*
+ * Keeps the agent from hanging up, and says if the link is up by the deadline and the first error.
  */
 Datum
 replicate_hold_link(PG_FUNCTION_ARGS)

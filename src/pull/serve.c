@@ -29,7 +29,8 @@ static const Setting serving_settings[] = {
 	{"transform_null_equals", "off"},  {NULL, NULL},
 };
 
-/* Returns the procedure's first argument.  What the client has begun commits with its own rights.
+/*
+ * Returns the procedure's first argument.  What the client has begun commits with its own rights.
  */
 char *
 serve_begin(FunctionCallInfo fcinfo)

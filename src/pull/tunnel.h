@@ -12,7 +12,8 @@
 /* No message is larger. */
 #define TUNNEL_MESSAGE_SIZE (64 * 1024)
 
-/* A message is one of these, a channel's number and a payload.  Changes need a new pull_protocol().
+/*
+ * A message is one of these, a channel's number and a payload.  Changes need a new pull_protocol().
  */
 typedef enum TunnelSignal
 {

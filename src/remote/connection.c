@@ -414,7 +414,8 @@ remote_check_sent(Remote *remote, int result)
 				errhint("Check that the %s is running and can be reached.", remote->peer));
 }
 
-/* Sleeps until the latch is set, the time is up or the peer is heard from, and says if it was that.
+/*
+ * Sleeps until the latch is set, the time is up or the peer is heard from, and says if it was that.
  */
 bool
 remote_idle(Remote *remote, long timeout_ms)

@@ -50,7 +50,8 @@ send_slice(Destination *destination, Statement *statement, Bytes rows)
 	}
 }
 
-/* Each slice is read while the subscriber works on the one before.  The sessions take them in turn.
+/*
+ * Each slice is read while the subscriber works on the one before.  The sessions take them in turn.
  */
 static RemoteFailure *
 send_rows(const List *sessions, Statement *statement)

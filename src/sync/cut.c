@@ -66,8 +66,10 @@ cut_serve_take(Bytes *request, StringInfo reply)
 	cut_encode(&cut, reply);
 }
 
-/* The tables can be read at the cut until the current subtransaction is rolled back, or all
- * commits. */
+/*
+ * The tables can be read at the cut until the current subtransaction is rolled back, or all
+ * commits.
+ */
 Cut
 cut_take(void)
 {

@@ -8,8 +8,7 @@
  */
 #include "postgres.h"
 
-#include "apply/position.h"
-#include "apply/share.h"
+#include "apply/inventory.h"
 #include "apply/source.h"
 #include "apply/streams.h"
 #include "sync/copy.h"
@@ -34,11 +33,7 @@ count_streams(const Filler *filler)
 static Destination *
 begin_stream(const Filler *filler, int stream)
 {
-	Destination *session = streams_session(filler->destination, stream);
-
-	destination_begin(session);
-	if (stream > 0)
-		share_begin(session);
+	Destination *session = streams_begin_one(filler->destination, stream);
 	if (count_streams(filler) > 1)
 		pipeline_run(session->remote, limit_lock_waits, NO_PARAMETERS, NULL);
 	return session;
@@ -47,8 +42,8 @@ begin_stream(const Filler *filler, int stream)
 static void
 commit_table(const Filler *filler, Destination *session, const Target *target)
 {
-	position_store_loaded(session, destination_route(filler->destination, target->shape->relid),
-						  &filler->cut);
+	inventory_store_loaded(session, destination_route(filler->destination, target->shape->relid),
+						   &filler->cut);
 	destination_commit(session);
 	progress_advance(1, 0);
 }
@@ -108,7 +103,7 @@ deal_out(Filler *filler, Target *target)
 	fill_finish(filler);
 	destination_begin(destination);
 	copy_lock_empty(destination, target);
-	position_store_filling(destination, target->shape->relid);
+	inventory_store_filling(destination, target->shape->relid);
 	destination_commit(destination);
 
 	for (int stream = 0; stream < count_streams(filler); stream++)

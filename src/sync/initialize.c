@@ -21,6 +21,7 @@
 #include "utils/syscache.h"
 
 #include "apply/backup.h"
+#include "apply/inventory.h"
 #include "apply/owner.h"
 #include "apply/position.h"
 #include "catalog/publisher.h"
@@ -240,7 +241,7 @@ load_table(Filler *filler, Route *route)
 	else
 		catalog_in_subtransaction(mend_to_cut, &(Load){destination, route->relid, cut}, false);
 	destination_begin(destination);
-	position_store_loaded(destination, route, &cut);
+	inventory_store_loaded(destination, route, &cut);
 	destination_commit(destination);
 	progress_advance(1, 0);
 }
@@ -273,15 +274,10 @@ load_tables(Destination *destination, const List *relids, Cut cut)
 int64
 initialize_estimate_rows(const List *relids)
 {
-	StringInfo list = makeStringInfo();
-	ListCell *cell;
-
-	foreach(cell, relids)
-		append_item(list, ",", integer_to_text(lfirst_oid(cell)));
 	return rows_integer(
 		publisher_query(
 			"SELECT sum(greatest(reltuples, 0)::bigint) AS rows FROM pg_class WHERE oid = ANY ($1::oid[])",
-			PARAMETERS(psprintf("{%s}", list->data))),
+			PARAMETERS(oids_to_text(relids))),
 		0, "rows");
 }
 
@@ -290,7 +286,7 @@ take_articles(Destination *destination, List *articles)
 {
 	destination->subscription->articles = articles;
 	destination_reset_routes(destination);
-	position_load_routes(destination);
+	inventory_load_routes(destination);
 }
 
 /* What DDL creates after a load has begun waits for the agent. */

@@ -184,17 +184,6 @@ locks_release(const List *relids)
 	perform(UNLOCK, relids);
 }
 
-static char *
-oids_to_text(const List *relids)
-{
-	StringInfo list = makeStringInfo();
-	ListCell *cell;
-
-	foreach(cell, relids)
-		append_item(list, ",", integer_to_text(lfirst_oid(cell)));
-	return psprintf("{%s}", list->data);
-}
-
 /*
  * Reading a table's definition locks its ancestors, and a TRUNCATE of one holds that while it waits
  * for the table.  They are not kept for longer, as that would hold up new partitions.

@@ -15,6 +15,8 @@
 #include "utils/timestamp.h"
 
 #include "apply/conflict.h"
+#include "apply/exchange.h"
+#include "apply/inventory.h"
 #include "apply/lineage.h"
 #include "apply/owner.h"
 #include "apply/position.h"
@@ -22,7 +24,6 @@
 #include "apply/steps.h"
 #include "catalog/publisher.h"
 #include "catalog/role.h"
-#include "conflict/exchange.h"
 #include "publisher/link.h"
 #include "sync/align.h"
 #include "sync/copy.h"
@@ -84,7 +85,7 @@ refresh_table(void *argument)
 	else
 		mend_rows(refresh);
 	if (!refresh->route->is_loaded)
-		position_store_loaded(
+		inventory_store_loaded(
 			destination, refresh->route,
 			&(Cut){.xmin = FirstNormalTransactionId, .xmax = FirstNormalTransactionId});
 	if (!was_holding)
@@ -134,7 +135,7 @@ take_routes(Destination *destination)
 	ListCell *cell;
 
 	destination_reset_routes(destination);
-	position_load_routes(destination);
+	inventory_load_routes(destination);
 	foreach(cell, destination->subscription->articles)
 	{
 		Article *article = lfirst(cell);

@@ -8,8 +8,7 @@
  */
 #include "postgres.h"
 
-#include "apply/position.h"
-#include "apply/share.h"
+#include "apply/inventory.h"
 #include "apply/steps.h"
 #include "apply/streams.h"
 #include "publisher/link.h"
@@ -104,7 +103,7 @@ schema_plan(Destination *destination, const Rows *script)
 		Route *route = destination_route(destination, article->relid);
 
 		if (!route_is_planned(route))
-			position_store_planned(destination, route, article->id, article->target);
+			inventory_store_planned(destination, route, article->id, article->target);
 	}
 	destination_finish_or_raise(destination);
 }
@@ -185,11 +184,7 @@ try_side_by_side(Destination *destination, SchemaPhase phase)
 	progress_set_phase(phases[phase].activity, "");
 	for (int i = 0; i < steps->count; i++)
 	{
-		Destination *session = streams_session(destination, i % nstreams);
-
-		destination_begin(session);
-		if (session != destination)
-			share_begin(session);
+		Destination *session = streams_begin_one(destination, i % nstreams);
 		send_steps(session, steps, i, i + 1);
 		pipeline_run(session->remote, "COMMIT", NO_PARAMETERS, NULL);
 		pipeline_flush(session->remote);

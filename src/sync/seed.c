@@ -6,6 +6,7 @@
  */
 #include "postgres.h"
 
+#include "apply/inventory.h"
 #include "apply/position.h"
 #include "format/shape.h"
 #include "queue/reader.h"
@@ -23,10 +24,8 @@ static const char stop_publishing[] =
 static char *
 tables_written(XLogRecPtr after, XLogRecPtr end)
 {
-	StringInfo text = makeStringInfo();
 	List *relids = NIL;
 	QueueScan scan;
-	ListCell *cell;
 
 	scan_begin(&scan, after, end);
 	while (scan_next(&scan))
@@ -43,9 +42,7 @@ tables_written(XLogRecPtr after, XLogRecPtr end)
 	/* DDL that may have run already leaves nothing but to start over. */
 	if (!scan_end(&scan) || list_member_oid(relids, DDL_RELID))
 		queue_report_gap();
-	foreach(cell, relids)
-		append_item(text, ",", integer_to_text(lfirst_oid(cell)));
-	return psprintf("{%s}", text->data);
+	return oids_to_text(relids);
 }
 
 static Position
@@ -76,7 +73,7 @@ seed_plant(Destination *destination, const LoadDuties *duties)
 		remote_run(destination->remote, stop_publishing);
 	position_reset(destination, &start);
 	destination_begin(destination);
-	position_store_tables(destination, rows_text(seed, 0, "tables"), unsure);
+	inventory_store_tables(destination, rows_text(seed, 0, "tables"), unsure);
 	position_store_schema_lsn(destination, rows_lsn(seed, 0, "schema_lsn"));
 	destination_commit(destination);
 }

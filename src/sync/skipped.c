@@ -18,7 +18,8 @@
 #include "sync/progress.h"
 #include "sync/skipped.h"
 
-/* A later change of key can carry a stale out-of-line value to a key that the queue does not name.
+/*
+ * A later change of key can carry a stale out-of-line value to a key that the queue does not name.
  */
 static bool
 has_out_of_line_values(Oid relid)

@@ -9,7 +9,7 @@
 
 #include "utils/builtins.h"
 
-#include "conflict/exchange.h"
+#include "apply/exchange.h"
 #include "publisher/cursor.h"
 #include "sync/mismatch.h"
 #include "sync/transit.h"

@@ -22,11 +22,12 @@
 
 #include "apply/backup.h"
 #include "apply/conflict.h"
+#include "apply/exchange.h"
+#include "apply/inventory.h"
 #include "apply/position.h"
 #include "apply/repair.h"
 #include "apply/sequences.h"
 #include "catalog/publisher.h"
-#include "conflict/exchange.h"
 #include "publisher/wal.h"
 #include "queue/reader.h"
 #include "sync/initialize.h"
@@ -194,8 +195,10 @@ agent_step(Agent *agent, XLogRecPtr *shown)
 	process_check_interrupts();
 	extent = await_read_extent();
 
-	/* Cuts, stamps, the delay and backups go by a transaction's commit, so they cannot do without
-	 * it. */
+	/*
+	 * Cuts, stamps, the delay and backups go by a transaction's commit, so they cannot do without
+	 * it.
+	 */
 	if (!agent->is_consistent || destination->exchange != NULL ||
 		agent->subscription->apply_delay > 0 || agent->subscription->syncs_with_backup)
 		extent.early_stream = 0;
@@ -275,7 +278,7 @@ review_articles(Agent *agent, XLogRecPtr shown)
 	List *unplanned = initialize_unplanned_articles(agent->destination, subscription->articles);
 
 	if (shown >= agent->articles_read_at)
-		position_store_departures(agent->destination);
+		inventory_store_departures(agent->destination);
 	else if (unplanned != NIL ? are_all_streamed(unplanned) : agent->destination->leaving != NIL)
 		return;
 	agent->is_ready = unplanned == NIL;
@@ -361,7 +364,7 @@ attend(Agent *agent, XLogRecPtr shown)
 			exchange_confer(destination, shown);
 		if (destination->has_conflicts)
 			fetch_and_sweep(agent, requests);
-		position_settle_loans(destination, shown);
+		inventory_settle_loans(destination, shown);
 		if (can_finish)
 			become_consistent(agent);
 		else if (durability_timeout(agent) == 0)

@@ -24,6 +24,8 @@
 
 #include "apply/backup.h"
 #include "apply/conflict.h"
+#include "apply/exchange.h"
+#include "apply/inventory.h"
 #include "apply/join.h"
 #include "apply/lineage.h"
 #include "apply/owner.h"
@@ -32,7 +34,6 @@
 #include "apply/share.h"
 #include "catalog/publisher.h"
 #include "catalog/role.h"
-#include "conflict/exchange.h"
 #include "publisher/link.h"
 #include "publisher/wal.h"
 #include "queue/reader.h"
@@ -238,7 +239,7 @@ take_over_delivery(Audit *audit)
 	require_in_queue(audit, &audit->writer->position);
 	lineage_recall_skips(audit->writer);
 	establish_history(audit->writer);
-	position_load_routes(audit->writer);
+	inventory_load_routes(audit->writer);
 	foreach(cell, audit->request.relids)
 		destination_route(audit->writer, lfirst_oid(cell))->repairs_conflicts = true;
 	audit->writer->takes_ddl = true;

@@ -188,8 +188,10 @@ await_capture(XLogRecPtr lsn, TimestampTz deadline)
 	return is_queued(lsn);
 }
 
-/* Waits until a snapshot subscription is initialized, and for a refresh that is due by the
- * deadline. */
+/*
+ * Waits until a snapshot subscription is initialized, and for a refresh that is due by the
+ * deadline.
+ */
 void
 await_refresh(int32 subscription, TimestampTz since, TimestampTz deadline)
 {

@@ -11,6 +11,7 @@
 #include "access/xlog.h"
 #include "miscadmin.h"
 
+#include "apply/inventory.h"
 #include "apply/lineage.h"
 #include "apply/position.h"
 #include "catalog/publisher.h"
@@ -77,15 +78,15 @@ start_afresh(Agent *agent)
 	XLogFlush(GetXLogInsertEndRecPtr());
 	if (agent->subscription->has_started_over && agent->subscription->replicates_ddl &&
 		!agent->is_loader)
-		position_follow_renames(agent->destination);
+		inventory_follow_renames(agent->destination);
 	position_reset(agent->destination, &start.last);
 }
 
 static void
 load_routes(Destination *destination)
 {
-	position_store_outdated(destination, destination->subscription->token,
-							position_load_routes(destination));
+	inventory_store_outdated(destination, destination->subscription->token,
+							 inventory_load_routes(destination));
 }
 
 static void

@@ -8,8 +8,8 @@
 #include "postgres.h"
 
 #include "apply/conflict.h"
+#include "apply/exchange.h"
 #include "apply/position.h"
-#include "conflict/exchange.h"
 #include "worker/process.h"
 
 static void

@@ -15,6 +15,7 @@
 #include "utils/timestamp.h"
 
 #include "apply/conflict.h"
+#include "apply/inventory.h"
 #include "apply/position.h"
 #include "catalog/query.h"
 #include "sync/cut.h"
@@ -41,7 +42,7 @@ choose_articles(Destination *destination, const List *articles)
 
 	agent_subscription.articles = unconstify(List *, articles);
 	destination_reset_routes(survey);
-	position_store_outdated(destination, agent_subscription.token, position_load_routes(survey));
+	inventory_store_outdated(destination, agent_subscription.token, inventory_load_routes(survey));
 	chosen = initialize_unplanned_articles(survey, articles);
 	foreach(cell, chosen)
 	{

@@ -15,9 +15,9 @@
 #include "utils/snapmgr.h"
 #include "utils/timestamp.h"
 
+#include "apply/inventory.h"
 #include "apply/join.h"
 #include "apply/owner.h"
-#include "apply/position.h"
 #include "publisher/link.h"
 #include "publisher/wal.h"
 #include "queue/reader.h"
@@ -132,7 +132,7 @@ note_unmoved_children(Destination *destination, const List *relids, bool gives_u
 
 		if (route == NULL || !route->is_loaded)
 			continue;
-		position_store_loan(destination, route, destination->position.lsn);
+		inventory_store_loan(destination, route, destination->position.lsn);
 		if (gives_up)
 			route->last_partial_move = destination->position.lsn;
 	}

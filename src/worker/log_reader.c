@@ -245,7 +245,8 @@ stop_log_reader(int code, Datum argument)
 	my_worker->capture.log_reader = NULL;
 }
 
-/* It sends to the calling process, which has capture's entry in the registry, and ends with that.
+/*
+ * It sends to the calling process, which has capture's entry in the registry, and ends with that.
  */
 void
 log_reader_start(ChannelStart queue)

@@ -96,7 +96,8 @@ put_message(StringInfo out, const Message *message, Bytes body)
 	bytes_put_sized(out, body.size > 0 ? body.data : "", body.size);
 }
 
-/* Mere progress is worth a reply of its own only if somebody waits for it.  Says if there is more.
+/*
+ * Mere progress is worth a reply of its own only if somebody waits for it.  Says if there is more.
  */
 static bool
 gather(StringInfo messages)

@@ -69,7 +69,8 @@ obtain_token(uint64 *ticket, Trace *trace)
 	return manager->trace.lsn;
 }
 
-/* Takes a time-out in microseconds, and returns the token's position and how long its commit took.
+/*
+ * Takes a time-out in microseconds, and returns the token's position and how long its commit took.
  */
 void
 trace_serve_token(Bytes *request, StringInfo reply)

@@ -27,10 +27,21 @@ clang_tidy()
 		-isystem "$("$PG_CONFIG" --includedir)" 2> >(grep -v 'warnings\? generated' >&2)
 }
 
+# Includes point one way, down this list.
+includes()
+{
+	local folder above=(none)
+	for folder in pull api worker sync conflict capture apply queue publisher remote catalog format; do
+		! grep -nFf <(printf '#include "%s"\n' "${above[@]#src/}") "src/$folder"/*.[ch] || return
+		above+=("src/$folder"/*.h)
+	done
+}
+
 cd "$checkout" || exit
 
 mapfile -t c_files < <(sources '*.[ch]')
 check clang-format --dry-run --Werror "${c_files[@]}"
+check includes
 check clang_tidy
 check perlcritic --quiet test
 check shellcheck test/scripts/*.sh .ci/*

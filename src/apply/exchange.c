@@ -13,13 +13,11 @@
 #include "miscadmin.h"
 #include "utils/timestamp.h"
 
+#include "apply/exchange.h"
 #include "apply/meter.h"
 #include "apply/repair.h"
 #include "apply/source.h"
-#include "conflict/exchange.h"
-#include "conflict/immediate.h"
-#include "conflict/link.h"
-#include "conflict/receive.h"
+#include "format/writers.h"
 #include "publisher/wal.h"
 
 #define HOLD_RECHECK_MS 250
@@ -59,7 +57,7 @@ load_link(Destination *destination, Exchange *exchange)
 
 	if (link->count == 0)
 		return false;
-	exchange->role = link_parse_role(rows_text(link, 0, "role"));
+	exchange->role = writers_parse_role(rows_text(link, 0, "role"));
 	exchange->own_node = (int32) rows_integer(link, 0, "own_node");
 	exchange->node = (int32) rows_integer(link, 0, "node");
 	exchange->is_sponsor = rows_boolean(link, 0, "is_sponsor");
@@ -189,6 +187,32 @@ progress_of(XLogRecPtr shown)
 	return psprintf("\"%s\"", lsn_to_text(shown));
 }
 
+/* Ends what immediate transactions have left prepared.  Their sessions may be first. */
+static void
+resolve_doubts(Remote *remote, int32 node)
+{
+	RemoteRows *doubts = remote_query(remote, "SELECT gid FROM replicate.doubts_of($1) gid",
+									  PARAMETERS(integer_to_text(node)));
+
+	for (int i = 0; i < remote_count(doubts); i++)
+	{
+		const char *name = remote_text(doubts, i, "gid");
+		Rows *outcome = catalog_query("SELECT replicate.has_committed($1)", PARAMETERS(name));
+
+		if (rows_text(outcome, 0, "has_committed") == NULL)
+			continue;
+		pipeline_run(remote,
+					 writers_ending_statement(name, rows_boolean(outcome, 0, "has_committed")),
+					 NO_PARAMETERS, NULL);
+		if (pipeline_finish(remote) != NULL &&
+			remote_count(remote_query(remote, "SELECT FROM pg_prepared_xacts WHERE gid = $1",
+									  PARAMETERS(name))) > 0)
+			ereport(ERROR, errcode(ERRCODE_OBJECT_IN_USE),
+					errmsg("could not end prepared transaction \"%s\" on the publisher", name),
+					errhint("The publisher's log has the cause."));
+	}
+}
+
 /*
  * Tells the other node how far this one has got, and gives it what it lacks: see sql/writers.  It
  * shows all up to that LSN.  Needs both sides to be outside a transaction, or a refresh.
@@ -205,7 +229,7 @@ exchange_confer(Destination *destination, XLogRecPtr shown)
 
 	/* After the promise was made, which covers these too */
 	if (destination->exchange->role == NODE_SITE)
-		immediate_resolve_doubts(destination->remote, destination->exchange->own_node);
+		resolve_doubts(destination->remote, destination->exchange->own_node);
 	ranges = call_here(destination, "take_answer", call_there(destination, "take_report", report));
 	if (ranges == NULL)
 		return;
@@ -275,7 +299,7 @@ exchange_begin_delivery(Destination *destination)
 	destination->subscription->articles = NIL;
 
 	/* The first change may need their locks. */
-	immediate_resolve_doubts(destination->remote, destination->exchange->own_node);
+	resolve_doubts(destination->remote, destination->exchange->own_node);
 }
 
 bool
