@@ -44,10 +44,3 @@ schema_align_tables(Destination *destination)
 {
 	align(destination, "tables");
 }
-
-void
-schema_align(Destination *destination)
-{
-	schema_align_types(destination);
-	schema_align_tables(destination);
-}

@@ -9,6 +9,5 @@
 
 extern void schema_align_types(Destination *destination);
 extern void schema_align_tables(Destination *destination);
-extern void schema_align(Destination *destination);
 
 #endif
