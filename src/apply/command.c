@@ -334,6 +334,8 @@ send_copy_slice(Destination *destination, Command *command)
 {
 	int size = Min(command->copy_data.size - command->sent, SLICE_SIZE);
 
+	if (command->sent == 0)
+		destination_use_planner(destination, command->statement->planner);
 	if (command->sent == 0 && !command_begin_copy(destination, command->statement, false, command))
 		return false;
 	pipeline_put_copy(destination->remote, (Bytes){command->copy_data.data + command->sent, size});

@@ -18,6 +18,7 @@
 #include "apply/fold.h"
 
 #define LARGEST_SMALL_SEARCH 8
+#define LARGEST_INDEXED_SEARCH 256
 #define SMALLEST_MERGE 100
 
 typedef struct TrackedRow
@@ -239,12 +240,30 @@ assign(Fold *fold, TrackedRow *row)
 	command_add_row(statement->command, row->net);
 }
 
-/* A merge sorts the keys twice, which is quick only if they come in order, as sort_key() has it. */
-static bool
-is_cheap_to_merge(const Target *target)
+/* Past this, a table without a key is scanned, which is the quicker way without an index. */
+static int
+largest_search(const Target *target)
 {
-	return target->can_scan_keys && target->columns[target->keys[0]].is_plain &&
-		   target->columns[target->keys[0]].collation[0] == '\0';
+	for (int i = 0; i < target->nkeys; i++)
+		if (target->columns[target->keys[i]].is_plain &&
+			target->columns[target->keys[i]].leads_index)
+			return LARGEST_INDEXED_SEARCH;
+	return LARGEST_SMALL_SEARCH;
+}
+
+/*
+ * A merge sorts the keys twice, which is quick only if they come in order, as sort_key() has it.
+ * It also needs the key's own index, where stale statistics could have a rival read whole.
+ */
+static bool
+is_best_merged(const Target *target, StatementKind kind, int count)
+{
+	const TargetColumn *key = &target->columns[target->keys[0]];
+
+	if (!target->can_scan_keys || target->keeps_order)
+		return false;
+	return target->has_rival_index || (kind == STATEMENT_UPDATE && count >= SMALLEST_MERGE &&
+									   key->is_plain && key->collation[0] == '\0');
 }
 
 /* Chooses what suits the number of rows. */
@@ -258,13 +277,13 @@ finish_command(Command *command)
 	if (form.kind == STATEMENT_INSERT && target->can_copy && count >= target->smallest_copy)
 		form.kind = STATEMENT_COPY;
 	else if (form.kind != STATEMENT_INSERT && !target->has_unique_key)
-		form.is_small = count <= LARGEST_SMALL_SEARCH;
+		form.is_small = count <= largest_search(target);
+	else if (form.kind == STATEMENT_UPDATE && count > 1 && target->detour == DETOUR_REPLACE)
+		form.kind = STATEMENT_REPLACE;
+	else if (form.kind != STATEMENT_INSERT && is_best_merged(target, form.kind, count))
+		form.is_merged = true;
 	else if (count == 1)
 		form.is_single = !target->runs_as_owner && command->statement->nparameters > 0;
-	else if (form.kind == STATEMENT_UPDATE && target->detour == DETOUR_REPLACE)
-		form.kind = STATEMENT_REPLACE;
-	else if (form.kind == STATEMENT_UPDATE && count >= SMALLEST_MERGE)
-		form.is_merged = is_cheap_to_merge(target);
 	command->statement = statement_for(target, form);
 	if (target->has_unique_key)
 		sort_rows((NetRow *) command->rows.data, count);
@@ -403,19 +422,25 @@ fold_changes(const Change *changes, int count)
 	return commands;
 }
 
-static Command *
-duplicate_check(Target *target, const DeferrableKey *key, const Command *writer)
+/* A check of the whole table is added only once. */
+static List *
+add_duplicate_check(List *checks, Target *target, const DeferrableKey *key, const Command *writer)
 {
 	StatementForm form = {.kind = STATEMENT_FIND_DUPLICATES, .key = key};
+	Statement *statement;
 	Command *check;
 
 	form.is_small = writer != NULL && key->first_column >= 0 &&
 					!bms_is_member(key->first_column, writer->statement->form.absent);
-	check = command_create(statement_for(target, form));
+	statement = statement_for(target, form);
+	for (int i = 0; !form.is_small && i < list_length(checks); i++)
+		if (((Command *) list_nth(checks, i))->statement == statement)
+			return checks;
+	check = command_create(statement);
 	if (form.is_small)
 		check->rows = writer->rows;
 	command_encode(check);
-	return check;
+	return lappend(checks, check);
 }
 
 /*
@@ -438,7 +463,7 @@ fold_duplicate_checks(const List *commands)
 			statement->form.kind == STATEMENT_ROUTINE || statement->form.kind == STATEMENT_FIND)
 			continue;
 		foreach(key, statement->target->deferrable_keys)
-			checks = lappend(checks, duplicate_check(statement->target, lfirst(key), command));
+			checks = add_duplicate_check(checks, statement->target, lfirst(key), command);
 	}
 	return checks;
 }
@@ -453,6 +478,6 @@ fold_table_checks(const List *targets)
 
 	foreach(cell, targets)
 		foreach(key, ((Target *) lfirst(cell))->deferrable_keys)
-			checks = lappend(checks, duplicate_check(lfirst(cell), lfirst(key), NULL));
+			checks = add_duplicate_check(checks, lfirst(cell), lfirst(key), NULL);
 	return checks;
 }

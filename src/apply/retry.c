@@ -47,9 +47,14 @@ choose_detour(Destination *destination, const RemoteFailure *failure)
 	if (failure->sqlerrcode != ERRCODE_UNIQUE_VIOLATION || exchange_delivers(destination))
 		return;
 	statement = ((const Command *) failure->tag)->statement;
-	if (statement == NULL || statement->form.kind != STATEMENT_UPDATE ||
-		statement->target->detour != DETOUR_NONE)
+	if (statement == NULL ||
+		(statement->form.kind != STATEMENT_UPDATE && statement->form.kind != STATEMENT_REPLACE))
 		return;
+	if (statement->target->detour != DETOUR_NONE)
+	{
+		statement->target->detour = DETOUR_IN_ORDER;
+		return;
+	}
 	statement->target->detour =
 		command_count(failure->tag) == 1 || is_replacing_seen(destination, statement->target)
 			? DETOUR_IN_ORDER

@@ -124,11 +124,11 @@ filter_condition(const Statement *statement)
 	int nfilters = 0;
 
 	appendStringInfo(condition, "(%s)", target_scope(target));
-	for (int i = 0; i < target->nkeys && nfilters < MAX_FILTER_COLUMNS; i++)
+	for (int i = 0; i < target->nkeys; i++)
 	{
 		const TargetColumn *column = &target->columns[target->keys[i]];
 
-		if (!column->is_plain)
+		if (!column->is_plain || (nfilters >= MAX_FILTER_COLUMNS && !column->leads_index))
 			continue;
 		nfilters++;
 		appendStringInfo(condition, " AND (t.%s = ANY (%s(SELECT k%d FROM wanted))", column->name,
@@ -213,7 +213,7 @@ build_delete(Statement *statement)
 
 	add_key_parameters(statement);
 	match = match_rows(statement);
-	if (target->can_scan_keys && !statement->form.is_single)
+	if (target->can_scan_keys && !statement->form.is_single && !statement->form.is_merged)
 		return psprintf("DELETE FROM %s t WHERE %s", target->relation, scan_condition(target));
 	return psprintf("%sDELETE FROM %s t USING %s u WHERE %s", with_clause(&match), target->relation,
 					match.source, match.condition);
@@ -298,6 +298,8 @@ build_insert(Statement *statement)
 	StringInfo names = makeStringInfo();
 	StringInfo values = makeStringInfo();
 
+	/* For the queries of triggers and checks, which must not inherit another statement's. */
+	statement->planner = PLANNER_PROBING;
 	add_value_parameters(statement);
 	for (int i = 0; i < statement->nparameters; i++)
 	{

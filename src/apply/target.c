@@ -30,6 +30,9 @@ static const char table_query[] =
 	" c.relkind = 'r' AND (SELECT count(*) = 1 AND bool_and(NOT EXISTS (SELECT FROM pg_collation"
 	"  WHERE oid = ANY (indcollation) AND NOT collisdeterministic)) FROM pg_index"
 	"  WHERE indrelid = c.oid AND (indisunique OR indisexclusion)) AS has_one_exact_index,"
+	" EXISTS (SELECT FROM pg_index k, pg_index i WHERE k.indrelid = c.oid AND i.indrelid = c.oid"
+	"  AND k.indisunique AND k.indkey[0] = ANY (i.indkey) AND k.indkey[0] <> i.indkey[0])"
+	"  AS has_rival_index,"
 	" concat_ws(', ', VARIADIC ARRAY(SELECT p FROM unnest('{SELECT,INSERT,UPDATE,DELETE}'::text[]) p"
 	"  WHERE NOT has_table_privilege(c.oid, p))) AS missing_rights,"
 	" relforcerowsecurity, row_security_active(c.oid) AS is_restricted, quote_ident(current_user) AS role,"
@@ -75,6 +78,8 @@ static const char columns_query[] =
 	" attgenerated <> '' AS is_generated, attidentity = 'a' AS is_always_identity,"
 	" format_type(atttypid, -1) AS base_type, format_type(atttypid, atttypmod) AS exact_type,"
 	" typtype = 'e' AS is_enum, typarray = 0 AS is_array, typelem,"
+	" EXISTS (SELECT FROM pg_index WHERE indrelid = to_regclass($1) AND indkey[0] = a.attnum"
+	"  AND indisvalid AND indpred IS NULL OFFSET 0) AS leads_index,"
 	" (SELECT format_type(atttypid, atttypmod) FROM pg_attribute"
 	"  WHERE attrelid = to_regclass($1) AND attnum = a.attnum) AS declared_type"
 	" FROM a, LATERAL (SELECT * FROM pg_type WHERE oid = atttypid OFFSET 0) t"
@@ -184,6 +189,7 @@ read_column(Target *target, int index, const RemoteRows *rows, int row)
 	column->is_nullable = remote_boolean(rows, row, "is_nullable");
 	column->is_generated = remote_boolean(rows, row, "is_generated");
 	column->is_always_identity = remote_boolean(rows, row, "is_always_identity");
+	column->leads_index = remote_boolean(rows, row, "leads_index");
 	column->is_plain = is_plain_type(type);
 	column->type = type;
 	column->typmod = typmod;
@@ -291,7 +297,10 @@ add_deferrable_key(Target *target, const RemoteRows *rows, int first, int end)
 								quote_column(remote_string(rows, row, "attname")));
 	key->comparable = nulls_collide ? "true" : psprintf("num_nulls(%s) = 0", key->columns);
 	key->first_column =
-		leading >= 0 && target->columns[leading].is_plain && !nulls_collide ? leading : -1;
+		leading >= 0 && !nulls_collide &&
+				(target->columns[leading].is_plain || target->columns[leading].wire_type != TEXTOID)
+			? leading
+			: -1;
 	target->deferrable_keys = lappend(target->deferrable_keys, key);
 }
 
@@ -487,6 +496,7 @@ target_complete(Remote *remote, Target *target, const Description *description)
 	target->can_split = has_bytewise_key(target) && remote_boolean(table, 0, "has_one_exact_index");
 
 	target->can_scan_keys = can_scan_keys(target, remote_boolean(table, 0, "is_partitioned"));
+	target->has_rival_index = target->can_scan_keys && remote_boolean(table, 0, "has_rival_index");
 	read_owner(target, table, description->needs);
 	find_routines(remote, target);
 	target->can_copy &= !target->runs_as_owner;

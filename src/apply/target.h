@@ -27,6 +27,7 @@ typedef struct TargetColumn
 	bool is_nullable;
 	bool is_generated;
 	bool is_always_identity;
+	bool leads_index;
 	bool is_plain; /* a built-in type whose "=" is hashable and cheap */
 
 	/* Those of the unique index, for a key column */
@@ -40,7 +41,7 @@ typedef struct DeferrableKey
 	char *name;
 	char *columns;
 	char *comparable; /* condition for a row to count as a duplicate */
-	int first_column; /* in the shape if it is plain, else -1 */
+	int first_column; /* in the shape if pg_catalog can compare it, else -1 */
 } DeferrableKey;
 
 /* What is called there in place of an operation. */
@@ -95,13 +96,14 @@ typedef struct Target
 	char *type_differences;
 
 	int nkeys;
-	int *keys;			 /* indexes of the key columns; those of the unique index, in its order */
-	bool keys_adjoin;	 /* they are a run of columns, in order */
-	bool has_unique_key; /* else rows are matched by their text, and may have duplicates */
-	bool can_scan_keys;	 /* the index can look for an array of them as it is sent */
-	bool keeps_order;	 /* triggers or rules see every change */
-	bool is_exchanged;	 /* its changes go to the other node's engine, and all of this is unknown */
-	bool can_split;		 /* rows whose keys have different bytes can never collide */
+	int *keys;			  /* indexes of the key columns; those of the unique index, in its order */
+	bool keys_adjoin;	  /* they are a run of columns, in order */
+	bool has_unique_key;  /* else rows are matched by their text, and may have duplicates */
+	bool can_scan_keys;	  /* the index can look for an array of them as it is sent */
+	bool has_rival_index; /* which has that key behind another column */
+	bool keeps_order;	  /* triggers or rules see every change */
+	bool is_exchanged; /* its changes go to the other node's engine, and all of this is unknown */
+	bool can_split;	   /* rows whose keys have different bytes can never collide */
 	bool can_copy;
 	bool can_freeze;
 	int64 smallest_copy; /* in rows */
@@ -126,7 +128,8 @@ typedef struct Target
 	" THEN relowner::bigint << 31 | " TARGET_HAS_CODE "::int << 1 ELSE 0 END" \
 	" FROM pg_class r WHERE r.oid = c.oid))"
 #define TARGET_KEEPS_ORDER \
-	"(EXISTS (SELECT FROM pg_trigger WHERE tgrelid = c.oid AND tgenabled IN ('A', 'R')" \
+	"(EXISTS (SELECT FROM pg_trigger WHERE tgenabled IN ('A', 'R')" \
+	"  AND tgrelid = ANY (c.oid || ARRAY(SELECT (pg_partition_tree(c.oid)).relid::oid))" \
 	" AND NOT (tgisinternal AND starts_with(tgname, 'replicate_')) OFFSET 0) OR" \
 	" EXISTS (SELECT FROM pg_rewrite WHERE ev_class = c.oid AND ev_enabled IN ('A', 'R') OFFSET 0))"
 

@@ -10,13 +10,26 @@
 #include "publisher/link.h"
 #include "sync/align.h"
 
-static void
-align(Destination *destination, const char *phase)
+static Rows *
+read_steps(const Subscription *subscription, const char *phase)
 {
-	Rows *steps = publisher_query(
+	return publisher_query(
 		"SELECT *, dense_rank() OVER (ORDER BY guard COLLATE \"C\") - 1 AS guard_number"
 		" FROM replicate.alignment_steps($1::replicate.terms) WHERE phase = $2 ORDER BY ordinal",
-		PARAMETERS(destination->subscription->terms, phase));
+		PARAMETERS(subscription->terms, phase));
+}
+
+/* The schema must be frozen. */
+Alignment
+align_read(const Subscription *subscription)
+{
+	return (Alignment){read_steps(subscription, "types"), read_steps(subscription, "tables")};
+}
+
+/* Runs one part of an alignment. */
+void
+align_run(Destination *destination, const Rows *steps)
+{
 	bool *is_needed = steps_evaluate_guards(destination->remote, steps);
 
 	for (int row = 0; row < steps->count; row++)
@@ -29,18 +42,4 @@ align(Destination *destination, const char *phase)
 		destination_commit(destination);
 	}
 	destination_forget_all_targets(destination);
-}
-
-/* A new label cannot be used before it is committed. */
-void
-schema_align_types(Destination *destination)
-{
-	align(destination, "types");
-}
-
-/* The types of new columns must be there. */
-void
-schema_align_tables(Destination *destination)
-{
-	align(destination, "tables");
 }

@@ -7,7 +7,13 @@
 
 #include "apply/destination.h"
 
-extern void schema_align_types(Destination *destination);
-extern void schema_align_tables(Destination *destination);
+typedef struct Alignment
+{
+	Rows *types;  /* these come first, as a new label cannot be used before it is committed */
+	Rows *tables; /* and these once the types of new columns are there */
+} Alignment;
+
+extern Alignment align_read(const Subscription *subscription);
+extern void align_run(Destination *destination, const Rows *steps);
 
 #endif

@@ -367,6 +367,7 @@ load_at_cut(Destination *destination, const LoadDuties *duties, const List *ance
 	Cut cut = cut_take();
 	Subscription *subscription = destination->subscription;
 	List *all = subscription->articles;
+	Alignment alignment = {0};
 	List *relids;
 	Rows *script;
 
@@ -376,6 +377,8 @@ load_at_cut(Destination *destination, const LoadDuties *duties, const List *ance
 	if (is_loader(duties) && !is_resumed)
 		announce_schema(destination, cut.lsn);
 	script = plans ? schema_script(subscription, remote_version(destination->remote)) : NULL;
+	if (may_lack_ddl(destination, duties))
+		alignment = align_read(subscription);
 	locks_thaw_schema(ancestors);
 
 	backup_await_cut(subscription, cut.lsn);
@@ -398,7 +401,7 @@ load_at_cut(Destination *destination, const LoadDuties *duties, const List *ance
 								   : subscription->articles);
 
 	if (may_lack_ddl(destination, duties))
-		schema_align_types(destination);
+		align_run(destination, alignment.types);
 	plan(destination, script, duties,
 		 is_loader(duties) || XLogRecPtrIsInvalid(subscription->trusted_lsn)
 			 ? cut.lsn
@@ -409,7 +412,7 @@ load_at_cut(Destination *destination, const LoadDuties *duties, const List *ance
 	progress_advance(list_length(subscription->articles) - list_length(relids), 0);
 	schema_run(destination, SCHEMA_DEFINE);
 	if (may_lack_ddl(destination, duties))
-		schema_align_tables(destination);
+		align_run(destination, alignment.tables);
 	load_tables(destination, relids, cut);
 	return LOAD_DONE;
 }

@@ -147,7 +147,7 @@ take_routes(Destination *destination)
 }
 
 static void
-transfer(Refresh *refresh, const Rows *script)
+transfer(Refresh *refresh, const Rows *script, Alignment alignment)
 {
 	Destination *destination = refresh->destination;
 	const Subscription *subscription = destination->subscription;
@@ -155,7 +155,7 @@ transfer(Refresh *refresh, const Rows *script)
 	bool aligns = is_atomic && subscription->replicates_ddl;
 
 	if (aligns)
-		schema_align_types(destination);
+		align_run(destination, alignment.types);
 	if (is_atomic)
 		destination_hold(destination);
 	run_chosen_steps(destination, script, "phase", "before");
@@ -167,7 +167,7 @@ transfer(Refresh *refresh, const Rows *script)
 	destination_commit(destination);
 	schema_run(destination, SCHEMA_DEFINE);
 	if (aligns)
-		schema_align_tables(destination);
+		align_run(destination, alignment.tables);
 
 	refresh_tables(refresh);
 	schema_run(destination, SCHEMA_INDEX);
@@ -205,6 +205,7 @@ refresh_in_transaction(Subscription *subscription)
 	Refresh refresh = {destination_connect(subscription)};
 	Destination *destination = refresh.destination;
 	TimestampTz as_of;
+	Alignment alignment = {0};
 	List *ancestors;
 	Rows *script;
 
@@ -224,9 +225,11 @@ refresh_in_transaction(Subscription *subscription)
 		" FROM replicate.refresh_steps($1::replicate.terms, $2::int, $3::bool, $4::jsonb) ORDER BY ordinal",
 		PARAMETERS(subscription->terms, integer_to_text(remote_version(destination->remote)),
 				   subscription->replicates_ddl ? "t" : "f", refresh.baseline));
+	if (subscription->replicates_ddl)
+		alignment = align_read(subscription);
 	locks_thaw_schema(ancestors);
 	lineage_begin_refresh(destination, refresh.cut.lsn);
-	transfer(&refresh, script);
+	transfer(&refresh, script, alignment);
 	exchange_end_refresh(destination);
 	conflict_fetch_all(destination->remote, subscription->token, subscription->name);
 	catalog_query(

@@ -32,6 +32,12 @@ static const struct
  */
 #define BASELINE "'baseline'"
 
+/* What an earlier plan has left to do still looks missing. */
+static const char drop_repeated_steps[] =
+	"DELETE FROM replicate.subscriber_steps WHERE token = $1 AND id = ANY (ARRAY("
+	" SELECT id FROM (SELECT id, min(id) OVER (PARTITION BY phase, object, statement, role, schemas)"
+	"  FROM replicate.subscriber_steps WHERE token = $1) s WHERE id > min))";
+
 typedef struct Scripting
 {
 	const Subscription *subscription;
@@ -80,14 +86,9 @@ schema_plan(Destination *destination, const Rows *script)
 		"INSERT INTO replicate.subscriber_steps (token, phase, object, statement, role, schemas)"
 		" VALUES ($1, $2, $3, $4, $5, $6)"};
 	bool *is_needed = steps_evaluate_guards(remote, script);
+	bool has_earlier_plan = schema_has_steps(destination);
 	ListCell *cell;
 
-	/* What an earlier plan has left to do still looks missing. */
-	if (schema_has_steps(destination))
-		store_step.sql =
-			"INSERT INTO replicate.subscriber_steps (token, phase, object, statement, role, schemas)"
-			" SELECT $1::uuid, $2::text, $3::text, $4::text, $5::text, $6::text[] EXCEPT"
-			" SELECT token, phase, object, statement, role, schemas FROM replicate.subscriber_steps";
 	for (int row = 0; row < script->count; row++)
 		if (is_needed[row])
 			pipeline_execute(remote, &store_step,
@@ -97,6 +98,8 @@ schema_plan(Destination *destination, const Rows *script)
 													rows_text(script, row, "role"),
 													rows_text(script, row, "schemas"))},
 							 ANY_ROW_COUNT, NULL);
+	if (has_earlier_plan)
+		pipeline_run(remote, drop_repeated_steps, PARAMETERS(token), NULL);
 	foreach(cell, destination->subscription->articles)
 	{
 		const Article *article = lfirst(cell);

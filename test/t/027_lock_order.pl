@@ -24,7 +24,7 @@ sub gives_way
 	my $call = $pub->start_sql(@statements);
 	my $pid = $pub->blocked_pid;
 
-	is($pub->sql("SELECT mode FROM pg_locks WHERE pid = $pid AND relation = '$second'::regclass"),
+	is( $pub->sql("SELECT mode FROM pg_locks WHERE pid = $pid AND relation = '$second'::regclass"),
 		'', "$test_name waits without a lock");
 	$user->quit;
 	return ok($call->finish, "$test_name goes on");
@@ -32,15 +32,33 @@ sub gives_way
 
 $pub->call('create_publication', 'p', '{}');
 add_article($pub, 'whole', row_filter => 'k < 5');
-gives_way('create_subscription', 'whole', 'part', join ';', $pub->subscribe_call($sub),
+gives_way(
+	'create_subscription', 'whole', 'part', join ';',
+	$pub->subscribe_call($sub),
 	"SELECT replicate.pause_subscription('s')");
-gives_way('the first copy', 'whole', 'part', "SELECT replicate.resume_subscription('s')",
+gives_way(
+	'the first copy',
+	'whole', 'part', "SELECT replicate.resume_subscription('s')",
 	$pub->sync_call);
 
 $sub->sql('DELETE FROM whole WHERE k = 1');
 my $user = $pub->session('BEGIN; LOCK ONLY whole');
 is(drift($pub), 'part 1 0 0', 'validation of a partition does not need its parent');
 is(resync($pub), 'part 1 0 0', 'nor does a resync');
+$user->quit;
+
+# The agent is held on the subscriber when it has read the schema.
+$sub->sql(
+	q{CREATE FUNCTION hold() RETURNS trigger LANGUAGE plpgsql
+	      AS 'BEGIN PERFORM pg_advisory_xact_lock(1); RETURN NEW; END';
+	  CREATE TRIGGER hold BEFORE INSERT ON replicate.subscriber_tables FOR EACH ROW EXECUTE FUNCTION hold();
+	  ALTER TABLE replicate.subscriber_tables ENABLE ALWAYS TRIGGER hold});
+my $holder = $sub->session('SELECT pg_advisory_lock(1)');
+$pub->call('reinitialize', 's');
+$sub->blocked_pid;
+$user = $pub->session('BEGIN; LOCK ONLY whole');
+$holder->quit;
+is($pub->error($pub->sync_call), '', 'starting over does not come back to the parent');
 $user->quit;
 
 add_article($pub, 'parent', row_filter => 'k < 5');

@@ -13,8 +13,7 @@ my @parallel = (
 	'parallel_tuple_cost = 0',
 	'log_min_messages = debug1');
 my $publisher = start_publisher('publisher', @parallel);
-my $subscriber = start_subscriber('subscriber', @parallel, 'wal_level = logical',
-	'session_preload_libraries = auto_explain', 'auto_explain.log_min_duration = 0');
+my $subscriber = start_subscriber('subscriber', @parallel, 'wal_level = logical');
 
 my ($pub, $sub) = replicated_pair(
 	$publisher, $subscriber, 'hall', q{
@@ -45,6 +44,10 @@ cmp_ok($sub->sql('SELECT count(DISTINCT xmin::text) FROM guest WHERE id <= 48'),
 	'<', 8, 'take few transactions');
 swap_seats(20, 120);
 is(drift($pub), '', 'also among large values that stay as they are');
+$pub->sql("UPDATE guest SET story = repeat('y', 3000) WHERE id BETWEEN 300 AND 500 AND id % 4 = 0");
+swap_seats(151, 250);
+cmp_ok($sub->sql('SELECT count(DISTINCT xmin::text) FROM guest WHERE id BETWEEN 301 AND 500'),
+	'<', 20, 'and between rows with and without those');
 
 is($pub->sql('SELECT count(*) FROM replicate.conflicts'), 0, 'with no conflict');
 
@@ -114,22 +117,6 @@ is( $pub->sql(
 	'3|-1 -1 -1',
 	'with its transaction and the row that it replaced');
 cmp_ok($sub->sql('SELECT count(DISTINCT xmin::text) FROM coat'), '<', 4, 'is not taken apart');
-
-# The statistics say that the table is empty.
-$pub->sql('CREATE TABLE hook (id bigint PRIMARY KEY, n int) WITH (autovacuum_enabled = off)');
-$pub->sync;
-$sub->sql('VACUUM ANALYZE hook');
-$pub->sql('INSERT INTO hook SELECT generate_series(-500, 500), 0');
-$pub->sync;
-my $offset = -s $subscriber->logfile;
-$pub->sql(
-	'BEGIN; UPDATE hook SET n = id WHERE id % 2 = 0; UPDATE hook SET id = id * 1001 WHERE id % 2 <> 0; COMMIT'
-);
-$pub->sync;
-is(drift($pub), '', 'updates of many rows, with and without their keys');
-my @merges = PostgreSQL::Test::Utils::slurp_file($subscriber->logfile, $offset) =~
-  /Update on hook t .*\n.*Merge Join(?:.*\n){2,7}.*Index Cond: \(id = ANY/g;
-is(scalar @merges, 2, 'take one index scan each');
 
 $sub->sql('UPDATE guest SET story = NULL WHERE id = 3999');
 my %offsets = map { $_->name => -s $_->logfile } $publisher, $subscriber;

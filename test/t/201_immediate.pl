@@ -2,6 +2,7 @@
 use strict;
 use warnings FATAL => 'all';
 
+use Replicate::Drift;
 use Replicate::Test;
 use Replicate::Writers;
 use Test::More;
@@ -148,5 +149,10 @@ agree(
 	"2:doubtful again\n0",
 	'a transaction in doubt does not block the agent that has to end it');
 is(conflicts_of($hub, 'kind'), '', 'nothing has conflicted');
+
+$site->sql('SET replicate.receiving_from = 1; DELETE FROM item WHERE id = 2');
+is($hub->sql($_ =~ s/'s'/'$site->{name}'/r), 'item 1 0 0', 'a missing row is found, and mended')
+  for drift_call(), resync_call();
+agree(\@all, "$items WHERE id = 2", '2:doubtful again', 'without being sent back');
 
 done_testing;

@@ -2,6 +2,7 @@
 use strict;
 use warnings FATAL => 'all';
 
+use Replicate::Drift;
 use Replicate::Test;
 use Replicate::Writers;
 use Test::More;
@@ -118,6 +119,18 @@ is_deeply(
 	[ map { $_->sql($visits) } $hub, $north, $south ],
 	[ '1:moved 2 3', '3', '1:moved 2' ],
 	'each site keeps only its own rows, also of those that it has written');
+
+$north->sql('SET replicate.receiving_from = 1; DELETE FROM visit');
+is($hub->sql(drift_call() =~ s/'s'/'north'/r), 'visit 1 0 0', "validation goes by a site's filter");
+$hub->sql(resync_call() =~ s/'s'/'north'/r);
+is($north->sql($visits), '3', 'and so does a resync');
+
+$hub->sql(
+	"SELECT replicate.resolve_conflict(min(id)) FROM replicate.conflicts WHERE table_name ~ 'by_publisher'"
+);
+synchronize('south');
+is($south->sql('SELECT note FROM by_publisher WHERE id = 1'),
+	'north', "resolve_conflict gives every site the loser's row");
 
 $north->sql("UPDATE visit SET note = 'north' WHERE id = 3");
 $hub->sql(

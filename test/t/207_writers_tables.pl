@@ -42,8 +42,10 @@ for my $mode (qw(queued immediate peer))
 		  . q{INSERT INTO odd VALUES (1.0, 'sad', repeat('x', 500), 0, '{1}', '{"name": "a"}', '(0.123456789012,2)')}
 	);
 
-	# The row's return from the publisher is a write, which a serializable update must not cross.
+	my $version = $second->sql('SELECT xmin FROM odd');
 	settle(@all);
+	is($second->sql('SELECT xmin FROM odd'),
+		$version, "$mode: a row that comes back as it was is not written again");
 	$second->sql(
 		$settings . q{
 		UPDATE odd SET n = 1.00, f = '-0';

@@ -21,8 +21,10 @@ my @all = my ($hub, $site) = hub_and_sites(
 	{ tables => '{parent, child, toy, pet, doc}' }, [ $server, updates => 'queued' ]);
 apart(\@all, $site => 'DELETE FROM parent', $hub => 'INSERT INTO child VALUES (3, 1)');
 agree(
-	\@all, 'TABLE parent; TABLE child ORDER BY id; TABLE toy ORDER BY id; TABLE pet ORDER BY id',
-	"1\n1|1\n3|1\n1|1\n2|\n1|1\n2|", 'what has cascaded from a delete is taken back with it');
+	\@all,
+	'TABLE parent; TABLE child ORDER BY id; TABLE toy ORDER BY id; TABLE pet ORDER BY id',
+	"1\n1|1\n3|1\n1|1\n2|\n1|1\n2|",
+	'what has cascaded from a delete is taken back with it');
 is( conflicts_of($hub, "table_name, key ->> 'id', kind"),
 	join("\n", map { "public.$_|1|foreign_key" } qw(child parent pet toy)),
 	'and recorded');

@@ -96,7 +96,7 @@ sub fuzz_listings
 		$db,
 		$test_name,
 		map {
-			($_ % 20
+			(   $_ % 20
 				? store($row, spoil($row->{tree}))
 				: store($row, $frame, scramble($row->{payload})))
 			  . $queries[ rand @queries ]
