@@ -10,22 +10,23 @@
  */
 #include "postgres.h"
 
-#include "apply/commit.h"
-#include "apply/retry.h"
 #include "miscadmin.h"
 #include "utils/memutils.h"
 
 #include "apply/applier.h"
 #include "apply/backup.h"
+#include "apply/commit.h"
 #include "apply/exchange.h"
 #include "apply/foresight.h"
 #include "apply/meter.h"
 #include "apply/migration.h"
 #include "apply/position.h"
 #include "apply/repair.h"
+#include "apply/retry.h"
 #include "apply/share.h"
 #include "apply/sources.h"
 #include "apply/streams.h"
+#include "apply/triage.h"
 #include "queue/reader.h"
 
 /* A smaller batch is not worth the round trips of several streams. */
@@ -249,6 +250,22 @@ begin_batch(Applier *applier, const Batch *batch)
 	streams_begin(destination);
 }
 
+/* Conflicts come in runs, and a batch that fails costs as much as one that does not. */
+static void
+send_undivided(Applier *applier, const Batch *batch)
+{
+	Destination *destination = applier->destination;
+
+	if (batch->is_part)
+		pipeline_run(destination->remote, "SAVEPOINT part", NO_PARAMETERS, NULL);
+	applier->expects_conflicts = applier->expects_conflicts && !batch->is_early &&
+								 triage_is_possible(destination, batch) &&
+								 triage_apply(destination, batch);
+	if (!applier->expects_conflicts)
+		command_send_all(destination, batch->commands);
+	pipeline_dispatch(destination->remote);
+}
+
 static void
 send_batch(Applier *applier, Batch *batch)
 {
@@ -262,12 +279,7 @@ send_batch(Applier *applier, Batch *batch)
 	if (batch->division != NULL)
 		streams_send(destination, batch->shares);
 	else
-	{
-		if (batch->is_part)
-			pipeline_run(destination->remote, "SAVEPOINT part", NO_PARAMETERS, NULL);
-		command_send_all(destination, batch->commands);
-		pipeline_dispatch(destination->remote);
-	}
+		send_undivided(applier, batch);
 	commit_confirm(applier);
 	applier->in_flight = batch;
 }

@@ -11,10 +11,11 @@ typedef struct Applier
 {
 	Destination *destination;
 	BatchReader reader;
-	Batch *in_flight;	 /* the subscriber is working on it */
-	bool began_early;	 /* its open transaction has not moved the position yet */
-	Position committing; /* of a commit whose answer has not been read; else zero */
-	List *unchecked;	 /* targets whose deferrable keys must be checked before the commit */
+	Batch *in_flight;		/* the subscriber is working on it */
+	bool began_early;		/* its open transaction has not moved the position yet */
+	Position committing;	/* of a commit whose answer has not been read; else zero */
+	List *unchecked;		/* targets whose deferrable keys must be checked before the commit */
+	bool expects_conflicts; /* since triage has got the last batch through */
 	bool uses_streams;
 	Division *division; /* of the open transaction, if that has several streams */
 	int64 undivided;	/* the staged transaction that has failed over several */

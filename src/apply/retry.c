@@ -185,7 +185,8 @@ retry_batch(Applier *applier, const Batch *batch)
 	if (triage_is_possible(destination, batch))
 	{
 		commit_begin(applier, batch_last_position(batch));
-		if (triage_apply(destination, batch))
+		applier->expects_conflicts = triage_apply(destination, batch);
+		if (applier->expects_conflicts)
 		{
 			commit_now(applier, batch_last_position(batch));
 			return;
@@ -202,6 +203,8 @@ retry_part(Applier *applier, const Batch *batch, const RemoteFailure *failure)
 	Destination *destination = applier->destination;
 
 	choose_detour(destination, failure);
-	if (!triage_is_possible(destination, batch) || !triage_apply(destination, batch))
+	applier->expects_conflicts =
+		triage_is_possible(destination, batch) && triage_apply(destination, batch);
+	if (!applier->expects_conflicts)
 		retry_changes(applier, batch->changes, batch->nchanges, batch_last_position(batch));
 }

@@ -118,6 +118,21 @@ is( $pub->sql(
 	'with its transaction and the row that it replaced');
 cmp_ok($sub->sql('SELECT count(DISTINCT xmin::text) FROM coat'), '<', 4, 'is not taken apart');
 
+# The second batch is looked over before it is tried, and the third has no conflict.
+$sub->sql('DELETE FROM coat WHERE id IN (10, 20)');
+my @offsets;
+for my $first (1, 11, 21)
+{
+	push @offsets, -s $subscriber->logfile;
+	$sub->sql("INSERT INTO coat VALUES (-$first, -1)") if $first < 21;
+	$pub->sql("BEGIN; UPDATE coat SET n = 7 WHERE id BETWEEN $first AND $first + 9;
+	           INSERT INTO coat VALUES (-$first, 0); COMMIT");
+	$pub->sync;
+}
+is(drift($pub), '', 'conflicts in one batch after another');
+unlike(PostgreSQL::Test::Utils::slurp_file($subscriber->logfile, $offsets[1]),
+	qr/duplicate key/, 'cost no failed attempt');
+
 $sub->sql('UPDATE guest SET story = NULL WHERE id = 3999');
 my %offsets = map { $_->name => -s $_->logfile } $publisher, $subscriber;
 is(drift($pub), 'guest 0 0 1', 'validation finds a difference');

@@ -10,7 +10,7 @@ use Exporter 'import';
 use PostgreSQL::Test::Utils;
 use Replicate::Test;
 
-our @EXPORT = qw(%BLOWS kill_process worker);
+our @EXPORT = qw(%BLOWS kill_process try_statement worker);
 
 my $session = "backend_type = 'client backend' AND application_name LIKE 'replicate%'";
 
@@ -30,6 +30,13 @@ sub _pick
 	);
 }
 
+# For a server that may be down. Its psql could be gone before it is given any input.
+sub try_statement
+{
+	my ($node, $sql) = @_;
+	return $node->psql('postgres', '', extra_params => [ '-c', $sql ], stderr => \my $refusal);
+}
+
 # Unlike crash(), this copes with a process that leaves by itself at the same moment.
 sub kill_process
 {
@@ -46,7 +53,7 @@ sub kill_process
 			wait_until("process $pid to go", sub { !kill 0, $pid });
 
 			# The postmaster has logged the exit by the time that it answers.
-			$node->psql('postgres', 'SELECT', stderr => \my $refusal);
+			try_statement($node, 'SELECT');
 			return slurp_file($node->logfile, $offset) =~ /\(PID $pid\) was terminated by signal 9/;
 		});
 	$node->wait_for_log(qr/ready to accept connections/, $offset);

@@ -186,7 +186,7 @@ sub _fill_wal_disk
 	wait_until(
 		'WAL to run out',
 		sub {
-			$node->psql('postgres', 'SELECT pg_switch_wal()', stderr => \my $panic);
+			try_statement($node, 'SELECT pg_switch_wal()');
 			return slurp_file($node->logfile, $offset) =~ /53100 PANIC/;
 		});
 	$node->stop('immediate', fail_ok => 1);
