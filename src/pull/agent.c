@@ -19,6 +19,7 @@
 
 #define LONGEST_SLEEP_MS (60 * 60 * 1000)
 
+static bool is_dialing = false;
 static bool is_up = false;
 
 static int32
@@ -35,6 +36,11 @@ set_up(bool up)
 	else if (is_up && !up)
 		uplink_lower_flag(my_subscription(), UPLINK_IS_UP);
 	is_up = up;
+
+	/* Sessions look at the two in the opposite order. */
+	if (is_dialing)
+		uplink_lower_flag(my_subscription(), UPLINK_IS_DIALING);
+	is_dialing = false;
 }
 
 /* Returns the milliseconds for which the distributor has nothing to do. */
@@ -82,7 +88,8 @@ keep_link_up(Dial dial)
 		process_check_interrupts();
 		report = uplink_take_turn(uplink, asks_now, PGINVALID_SOCKET);
 		rest_ms = report != NULL ? store_report(uplink, report) : 0;
-		set_up(is_up || report != NULL);
+		if (report != NULL)
+			set_up(true);
 	}
 	return TimestampTzPlusMilliseconds(GetCurrentTimestamp(), rest_ms);
 }
@@ -116,6 +123,8 @@ run_pull_agent(void)
 		return;
 	pgstat_report_activity(STATE_RUNNING, psprintf("subscription %s", rows_text(rows, 0, "name")));
 
+	uplink_raise_flag(my_subscription(), UPLINK_IS_DIALING);
+	is_dialing = true;
 	MemoryContextSwitchTo(context);
 	due_at = keep_link_up(uplink_read_dial(rows));
 	MemoryContextSwitchTo(caller);

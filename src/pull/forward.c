@@ -132,7 +132,8 @@ replicate_hold_link(PG_FUNCTION_ARGS)
 	api_require_internal_call();
 	registry_require();
 	uplink_raise_flag(subscription, UPLINK_IS_NEEDED);
-	if (!uplink_has_flag(subscription, UPLINK_IS_UP))
+	if (!uplink_has_flag(subscription, UPLINK_IS_DIALING) &&
+		!uplink_has_flag(subscription, UPLINK_IS_UP))
 		registry_restart((WorkerKey){MyDatabaseId, WORKER_PULL_AGENT, subscription});
 	while (!uplink_has_flag(subscription, UPLINK_IS_UP) &&
 		   GetCurrentTimestamp() < PG_GETARG_TIMESTAMPTZ(1) &&

@@ -220,7 +220,7 @@ uplink_raise_flag(int32 subscription, UplinkFlag flag)
 {
 	LOCKTAG tag = lock_of(subscription, flag);
 
-	(void) LockAcquire(&tag, ShareLock, flag == UPLINK_IS_UP, false);
+	(void) LockAcquire(&tag, ShareLock, flag <= UPLINK_IS_UP, false);
 }
 
 void
@@ -228,7 +228,7 @@ uplink_lower_flag(int32 subscription, UplinkFlag flag)
 {
 	LOCKTAG tag = lock_of(subscription, flag);
 
-	LockRelease(&tag, ShareLock, flag == UPLINK_IS_UP);
+	LockRelease(&tag, ShareLock, flag <= UPLINK_IS_UP);
 }
 
 bool

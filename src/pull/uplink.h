@@ -34,8 +34,9 @@ typedef struct Uplink
 /* A subscription's sessions and its agent tell each other these by holding a lock. */
 typedef enum UplinkFlag
 {
-	UPLINK_IS_UP = 0x5211, /* by the agent */
-	UPLINK_IS_NEEDED,
+	UPLINK_IS_DIALING = 0x5211, /* by the agent, until the link is up */
+	UPLINK_IS_UP,				/* by the agent */
+	UPLINK_IS_NEEDED,			/* this and the next by sessions */
 	UPLINK_REPORT_IS_WANTED
 } UplinkFlag;
 

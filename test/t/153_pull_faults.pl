@@ -39,6 +39,19 @@ for my $fault (qw(cut silence))
 	catches_up($pub, $sub, "$fault: it is delivered once");
 }
 
+# The distributor would take an agent that is ended in the middle of dialing for a fault.
+my $lock = $pub->session('BEGIN; LOCK replicate.subscription_settings');
+my $since = $pub->sql('SELECT now()');
+$sub->sql('SELECT pg_terminate_backend(' . $sub->worker_pid('pull agent') . ')');
+$pub->wait_for(
+	"SELECT count(*) > 0 FROM pg_stat_activity
+	  WHERE wait_event_type = 'Lock' AND backend_type = 'client backend' AND backend_start > '$since'");
+my $dialer = $sub->worker_pid('pull agent');
+$sub->error("SELECT replicate.wait_for_sync('s', '300 ms')");
+is($sub->worker_pid('pull agent'), $dialer, 'a call that needs the link lets the agent finish dialing');
+$lock->quit;
+$sub->sync;
+
 # Calls while the distributor cannot be reached.
 $link->cut;
 fails_with($sub, "SELECT replicate.$_", qr/distributor/, qr/\S/, "$_ names the outage")

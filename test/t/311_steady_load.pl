@@ -5,6 +5,7 @@ use warnings FATAL => 'all';
 
 use lib 'test/soak';
 
+use List::Util qw(min);
 use PostgreSQL::Test::Utils;
 use Replicate::Test;
 use Soak::Bank;
@@ -91,13 +92,12 @@ sub measure_tables_and_connections
 	return;
 }
 
-# third(N, SAMPLES...): the median of the first, second or last third.
+# third(N, SAMPLES...): the least of the first, second or last third. A leak raises that, whereas
+# malloc keeps what a large batch has needed for minutes at a time.
 sub third
 {
 	my ($number, @all) = @_;
-	my @part = sort { $a <=> $b } @all[ @all * $number / 3 .. @all * ($number + 1) / 3 - 1 ];
-
-	return $part[ @part / 2 ];
+	return min(@all[ @all * $number / 3 .. @all * ($number + 1) / 3 - 1 ]);
 }
 
 # By how much a figure may rise once the first third has warmed things up.
@@ -127,7 +127,7 @@ while ((my $start = time) < $end)
 $administrator->quit;
 is(join("\n", @problems, $bank->check_contents), '', 'the subscribers are right');
 
-diag sprintf '%d transactions in %s minutes; medians of each third, in kB or connections:',
+diag sprintf '%d transactions in %s minutes; the least of each third, in kB or connections:',
   $pub->sql('SELECT tick FROM clock'), $minutes;
 
 # A session that came and went has too few samples.
