@@ -21,6 +21,12 @@ static const char prefer_lz4[] =
 	"SELECT set_config(name, 'lz4', false) FROM pg_settings"
 	" WHERE name = 'default_toast_compression' AND source = 'default' AND 'lz4' = ANY (enumvals)";
 
+/* Looking for code takes most of its time, even where that is passed over. */
+#define CHECK_QUERY(has_code) \
+	"SELECT 1 / (count(*) = cardinality($1::oid[]))::int" \
+	" FROM (SELECT unnest($1::oid[]) AS oid, unnest($2::bigint[]) AS signature) c" \
+	" WHERE signature = " TARGET_SIGNATURE(has_code)
+
 static const Arguments no_arguments = {0};
 
 /* Returns the table's route, which is made if there is none. */
@@ -318,6 +324,7 @@ destination_check_targets(Destination *destination, const List *targets)
 	StringInfo names = makeStringInfo();
 	StringInfo relids = makeStringInfo();
 	StringInfo signatures = makeStringInfo();
+	Prepared *check = &destination->check_targets;
 	ListCell *cell;
 
 	if (targets == NIL)
@@ -330,16 +337,16 @@ destination_check_targets(Destination *destination, const List *targets)
 		append_item(names, ", ", target->relation);
 		append_item(relids, ",", integer_to_text(target->remote_relid));
 		append_item(signatures, ",", integer_to_text(target->signature));
+		if (target->owner != NULL)
+			check = &destination->check_owned_targets;
 	}
-	destination->check_targets.sql =
-		"SELECT 1 / (count(*) = cardinality($1::oid[]))::int"
-		" FROM (SELECT unnest($1::oid[]) AS oid, unnest($2::bigint[]) AS signature) c"
-		" WHERE signature = " TARGET_SIGNATURE;
+	destination->check_targets.sql = CHECK_QUERY("false");
+	destination->check_owned_targets.sql = CHECK_QUERY(TARGET_HAS_CODE);
 	destination_use_planner(destination, PLANNER_PROBING);
 	pipeline_run(destination->remote, psprintf("LOCK TABLE %s IN ROW EXCLUSIVE MODE", names->data),
 				 NO_PARAMETERS, &destination->check_targets);
 	pipeline_execute(
-		destination->remote, &destination->check_targets,
+		destination->remote, check,
 		(Arguments){PARAMETERS(psprintf("{%s}", relids->data), psprintf("{%s}", signatures->data))},
 		ANY_ROW_COUNT, &destination->check_targets);
 }

@@ -77,6 +77,7 @@ typedef struct Destination
 	Prepared move_position;
 	Prepared set_planner;
 	Prepared check_targets;
+	Prepared check_owned_targets;
 	Prepared record_conflict;
 	Prepared run_as;
 	Prepared set_search_path;

@@ -24,22 +24,24 @@
 
 static const char table_query[] =
 	"SELECT c.oid, c.relkind = 'p' AS is_partitioned,"
-	" " TARGET_SIGNATURE " AS signature, " TARGET_KEEPS_ORDER " AS keeps_order,"
-	" c.relkind = 'r' AND has_table_privilege(c.oid, 'TRUNCATE') AND NOT c.relhastriggers"
-	"  AS can_freeze,"
-	" c.relkind = 'r' AND (SELECT count(*) = 1 AND bool_and(NOT EXISTS (SELECT FROM pg_collation"
-	"  WHERE oid = ANY (indcollation) AND NOT collisdeterministic)) FROM pg_index"
-	"  WHERE indrelid = c.oid AND (indisunique OR indisexclusion)) AS has_one_exact_index,"
-	" EXISTS (SELECT FROM pg_index k, pg_index i WHERE k.indrelid = c.oid AND i.indrelid = c.oid"
-	"  AND k.indisunique AND k.indkey[0] = ANY (i.indkey) AND k.indkey[0] <> i.indkey[0])"
-	"  AS has_rival_index,"
-	" concat_ws(', ', VARIADIC ARRAY(SELECT p FROM unnest('{SELECT,INSERT,UPDATE,DELETE}'::text[]) p"
-	"  WHERE NOT has_table_privilege(c.oid, p))) AS missing_rights,"
-	" relforcerowsecurity, row_security_active(c.oid) AS is_restricted, quote_ident(current_user) AS role,"
-	" (SELECT relowner::regrole FROM pg_class r WHERE r.oid = c.oid AND " TARGET_HAS_LESSER_OWNER
-	") AS owner,"
-	" (SELECT " TARGET_HAS_CODE " FROM pg_class r WHERE r.oid = c.oid) AS has_code"
-	" FROM pg_class c WHERE c.oid = to_regclass($1) AND c.relkind IN ('r', 'p')";
+	" " TARGET_SIGNATURE(
+		TARGET_HAS_CODE) " AS signature, " TARGET_KEEPS_ORDER " AS keeps_order,"
+						 " c.relkind = 'r' AND has_table_privilege(c.oid, 'TRUNCATE') AND NOT c.relhastriggers"
+						 "  AS can_freeze,"
+						 " c.relkind = 'r' AND (SELECT count(*) = 1 AND bool_and(NOT EXISTS (SELECT FROM pg_collation"
+						 "  WHERE oid = ANY (indcollation) AND NOT collisdeterministic)) FROM pg_index"
+						 "  WHERE indrelid = c.oid AND (indisunique OR indisexclusion)) AS has_one_exact_index,"
+						 " EXISTS (SELECT FROM pg_index k, pg_index i WHERE k.indrelid = c.oid AND i.indrelid = c.oid"
+						 "  AND k.indisunique AND k.indkey[0] = ANY (i.indkey) AND k.indkey[0] <> i.indkey[0])"
+						 "  AS has_rival_index,"
+						 " concat_ws(', ', VARIADIC ARRAY(SELECT p FROM unnest('{SELECT,INSERT,UPDATE,DELETE}'::text[]) p"
+						 "  WHERE NOT has_table_privilege(c.oid, p))) AS missing_rights,"
+						 " relforcerowsecurity, row_security_active(c.oid) AS is_restricted, quote_ident(current_user) AS role,"
+						 " (SELECT relowner::regrole FROM pg_class r WHERE r.oid = c.oid AND " TARGET_HAS_LESSER_OWNER
+						 ") AS owner,"
+						 " (SELECT " TARGET_HAS_CODE
+						 " FROM pg_class r WHERE r.oid = c.oid) AS has_code"
+						 " FROM pg_class c WHERE c.oid = to_regclass($1) AND c.relkind IN ('r', 'p')";
 
 /* What the owner must be lent to read and write its own table: see script_loans(). */
 static const char needs_query[] =

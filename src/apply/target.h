@@ -117,15 +117,18 @@ typedef struct Target
 	uint64 send_serial; /* of the last commands that were sent */
 } Target;
 
-/* An expression that changes with whatever a Target records of the table c.oid. */
-#define TARGET_SIGNATURE \
+/*
+ * An expression that changes with whatever a Target records of the table c.oid.  It needs has_code
+ * only for a table with a lesser owner.
+ */
+#define TARGET_SIGNATURE(has_code) \
 	"((SELECT coalesce(bit_xor(hashnameextended(attname, (atttypid::bigint << 32) + atttypmod::bigint * 512" \
 	" + attgenerated::int * 2 + attidentity::int + attnotnull::int)), 0)" \
 	" FROM pg_attribute WHERE attrelid = c.oid AND attnum > 0)" \
 	" # (SELECT coalesce(bit_xor(indexrelid::bigint << 1), 0) FROM pg_index" \
 	" WHERE indrelid = c.oid AND indisunique AND indisvalid) # " TARGET_KEEPS_ORDER "::int" \
-	" # (SELECT CASE WHEN " TARGET_HAS_LESSER_OWNER \
-	" THEN relowner::bigint << 31 | " TARGET_HAS_CODE "::int << 1 ELSE 0 END" \
+	" # (SELECT CASE WHEN " TARGET_HAS_LESSER_OWNER " THEN relowner::bigint << 31 | " has_code \
+	"::int << 1 ELSE 0 END" \
 	" FROM pg_class r WHERE r.oid = c.oid))"
 #define TARGET_KEEPS_ORDER \
 	"(EXISTS (SELECT FROM pg_trigger WHERE tgenabled IN ('A', 'R')" \

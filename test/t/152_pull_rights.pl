@@ -202,6 +202,7 @@ $narrow->sql('DELETE FROM part');
 is($pub->sql("SELECT inserted FROM replicate.resync('narrow', '{part}')"),
 	1, 'a comparison casts only what a join filter lets through');
 $pub->call('drop_subscription', 'narrow');
+$pub->call('drop_publication', 'parts');
 
 # On the subscriber, a lesser role needs passwords, and gets no rights from its subscription.
 for my $node ($publisher, $subscriber)
