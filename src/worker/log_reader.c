@@ -35,7 +35,7 @@
 /* Above this many transactions a second, a short pause gathers them into cheaper batches. */
 #define BUSY_RATE 2000
 #define RATE_WINDOW_MS 50
-#define BUSY_PAUSE_MS 3
+#define BUSY_PAUSE_MS 10
 
 #define RECORDS_BETWEEN_CHECKS 16384
 
