@@ -50,9 +50,13 @@ is(count($plans =~ /Update on hook t .*\n.*Merge Join(?:.*\n){2,7}.*Index Cond: 
 
 $plans = join '', map { plans_for($_) } 'UPDATE job SET tenant = 0 WHERE id = 1',
   'UPDATE job SET tenant = 0 WHERE id <= 50', 'DELETE FROM job WHERE id <= 50';
-is( join(' ', $plans =~ /Scan using (\w+) on job/g),
-	'job_pkey job_pkey job_pkey',
-	'an index that has the key behind another column is passed over');
+is(count($plans =~ /on job t .*\n.*Merge Join/g),
+	3, 'an index that has the key behind another column is not read for each row');
+SKIP:
+{
+	skip 'a skip scan may take that index', 1 if $sub->sql('SHOW server_version_num') >= 180000;
+	is(join(' ', $plans =~ /Scan using (\w+) on job/g), 'job_pkey job_pkey job_pkey', 'or at all');
+}
 
 unlike(
 	plans_for('UPDATE keyless SET n = 1 WHERE id <= 100'),
